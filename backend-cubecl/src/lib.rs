@@ -1,0 +1,1 @@
+//! The GPU kernels of tensorjack, for any CubeCL runtime

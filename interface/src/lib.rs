@@ -1,0 +1,1 @@
+//! A small interface to tensor compute, with backends chosen at run time

@@ -1,0 +1,1 @@
+//! Weights, layers, models and optimizers on tensorjack
