@@ -1,1 +1,69 @@
-//! A small interface to tensor compute, with backends chosen at run time
+//! A small interface to tensor compute: what `log` is to logging.
+//!
+//! A library depends on this crate alone. Its code runs, unchanged, on whichever backend the
+//! application links and [`get_device`] picks at run time.
+//!
+//! ```
+//! use tensorjack::{Result, Tensor};
+//!
+//! /// A gated feed-forward block. It names no backend.
+//! pub fn feed_forward(x: &Tensor, gate: &Tensor, up: &Tensor, down: &Tensor) -> Result<Tensor> {
+//!     let hidden = x.linear(gate, None)?.silu()?.mul(&x.linear(up, None)?)?;
+//!     x + &hidden.linear(down, None)?
+//! }
+//! ```
+//!
+//! | You write | Start at |
+//! |---|---|
+//! | A library | [`Tensor`], [`CoreError`], [`quant`], [`op::CustomOp`] |
+//! | An application | [`get_device`], [`DeviceConfig`] |
+//! | A backend | [`backend`], [`op::Primitive`] |
+//! | A tool that watches ops | [`intercept`] |
+//!
+//! Without the default `std` feature the crate needs only `alloc`. It then reads no environment
+//! variables, and warns through `tracing` alone.
+#![no_std]
+
+extern crate alloc;
+#[cfg(any(feature = "std", test))]
+extern crate std;
+
+pub mod backend;
+pub mod intercept;
+pub mod op;
+pub mod quant;
+
+mod config;
+mod decompose;
+mod device;
+mod dispatch;
+mod dtype;
+mod error;
+mod host;
+mod infer;
+mod layout;
+mod scalar;
+mod select;
+mod shape;
+mod tensor;
+
+pub use config::ValidatableConfig;
+pub use device::{Device, GpuDispatchable};
+pub use dtype::DType;
+pub use error::{Cause, CoreError, Result};
+pub use host::{Element, HostBytes};
+pub use layout::Layout;
+pub use quant::{Dequantize, Quantize};
+pub use scalar::Scalar;
+pub use select::{BackendStatus, DeviceConfig, backends, get_device, register, warn_if_cpu};
+pub use shape::{Dim, MAX_ELEMENTS, MAX_RANK, Spec};
+pub use tensor::{Argument, AttentionOptions, ConvOptions, PoolOptions, Tensor, Weight};
+
+/// For [`register_backend!`] alone.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory;
+
+    pub struct Linked(pub &'static dyn crate::backend::Provider);
+    inventory::collect!(Linked);
+}

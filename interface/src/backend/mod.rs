@@ -1,0 +1,141 @@
+//! What a backend implements, and what it is handed.
+//!
+//! Implement [`Backend`] for one open device and [`Provider`] to find devices, then call
+//! [`register_backend!`](crate::register_backend).
+
+mod buffer;
+mod info;
+mod meter;
+
+pub use buffer::{Buffer, Operand};
+pub use info::{DeviceInfo, DeviceKind};
+pub use meter::{Counters, Meter, Reservation};
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::any::Any;
+
+use crate::op::{Op, Primitive};
+use crate::{CoreError, DType, HostBytes, Result, Spec};
+
+/// One open device.
+///
+/// # For implementors
+///
+/// The interface checks every call first. Shapes and dtypes are valid and supported, operands are
+/// broadcast, no operand or result is empty, and no result is over
+/// [`DeviceInfo::max_buffer_bytes`].
+///
+/// - Return one [`Buffer`] for each output spec, holding its elements in row-major order from the
+///   start. It may be longer than that.
+/// - Never change an input unless [`Operand::reusable`] hands it to you, and leave it whole if you
+///   then return an error.
+/// - You may run late or asynchronously. A failure must surface, as an error, no later than
+///   [`synchronize`](Self::synchronize) or the download of any value that depends on it.
+/// - Never panic, and never fall back to the host unseen.
+/// - [`Tensor::from_buffer`](crate::Tensor::from_buffer) takes a caller's word for a buffer's
+///   length, so `unsafe` code must check [`Layout::end`](crate::Layout::end) against it.
+pub trait Backend: Any + Send + Sync {
+    /// The device's name and limits. Asked once.
+    fn info(&self) -> DeviceInfo;
+
+    /// Whether every primitive works in `dtype`. Asked once for each.
+    ///
+    /// `F32`, `I32`, `U32` and `Bool` are mandatory. Answer false for a dtype you do not know.
+    fn supports_dtype(&self, dtype: DType) -> bool;
+
+    /// Makes a buffer from elements of `dtype`. The bytes may be unaligned.
+    fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer>;
+
+    /// Gives exactly the bytes of a dense operand.
+    fn download(&self, operand: &Operand) -> Result<Vec<u8>>;
+
+    /// Runs a primitive.
+    fn run_primitive(
+        &self,
+        op: &Primitive,
+        inputs: &mut [Operand],
+        outputs: &[Spec],
+    ) -> Result<Vec<Buffer>>;
+
+    /// Whether, and in which layouts, you take this call.
+    ///
+    /// The default takes primitives in any layout and declines the rest, which the interface then
+    /// decomposes. Decline every op that you do not know.
+    fn support(&self, op: &Op, inputs: &[Operand]) -> Support {
+        let _ = inputs;
+        match op {
+            Op::Primitive(_) => Support::Strided,
+            _ => Support::Declined,
+        }
+    }
+
+    /// Runs a composite op that [`support`](Self::support) took.
+    fn run_composite(
+        &self,
+        op: &Op,
+        inputs: &mut [Operand],
+        outputs: &[Spec],
+    ) -> Result<Vec<Buffer>> {
+        let _ = (inputs, outputs);
+        Err(CoreError::not_implemented(alloc::format!(
+            "{} took {} and cannot run it",
+            self.info(),
+            op.name()
+        )))
+    }
+
+    /// Waits for all work so far, and reports a failure that no call has reported yet.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The meter on which you count memory, launches and compilations. Asked once.
+    ///
+    /// Without one, each call you run counts as a launch, and memory is not counted.
+    fn meter(&self) -> Option<Arc<Meter>> {
+        None
+    }
+}
+
+/// A backend's answer to "do you take this call?".
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Support {
+    /// Yes, in the layouts that the operands have.
+    Strided,
+    /// Yes, once every operand [is dense](crate::Layout::is_dense). The interface copies those
+    /// that are not.
+    Dense,
+    /// No. A composite op is decomposed; for a primitive this is an error.
+    Declined,
+}
+
+/// Finds and opens the devices of one backend.
+pub trait Provider: Sync {
+    /// The name that selects it, in lower case and with no `:`, such as `"cuda"`.
+    fn name(&self) -> &str;
+
+    /// Higher is tried first. CUDA has 300, wgpu 200 and the CPU 100.
+    fn priority(&self) -> u32;
+
+    /// Lists the devices, best first, each with its position as its index. With none, the error
+    /// says what is missing and how to get it. Must not panic or print.
+    fn devices(&self) -> Result<Vec<DeviceInfo>>;
+
+    /// Opens a listed device. Called again for an index only if it failed.
+    fn open(&self, index: usize) -> Result<Arc<dyn Backend>>;
+}
+
+/// Registers a [`Provider`], given as a constant expression, in every program that links the crate.
+///
+/// The linker drops a crate that nothing names, so applications write `use your_backend as _;`.
+#[macro_export]
+macro_rules! register_backend {
+    ($provider:expr) => {
+        #[allow(unexpected_cfgs)]
+        const _: () = {
+            $crate::__private::inventory::submit! { $crate::__private::Linked(&$provider) }
+        };
+    };
+}

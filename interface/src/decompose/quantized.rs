@@ -1,0 +1,222 @@
+//! Packing and unpacking blocks with integer ops, and products through the unpacked rows.
+
+use alloc::vec::Vec;
+
+use super::{as_rows, index, join};
+use crate::op::QuantizedOp;
+use crate::quant::{NF4_LEVELS, QuantFormat};
+use crate::{DType, Result, Spec, Tensor};
+
+/// The most weights that are unpacked at once, so that a product never holds the whole matrix.
+const BAND_ELEMENTS: usize = 1 << 21;
+
+pub(super) fn run(op: &QuantizedOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {
+    let first = &inputs[0];
+    if output.numel() == 0 || inputs.iter().any(|input| input.numel() == 0) {
+        return Tensor::zeros(output.shape(), output.dtype(), first.device());
+    }
+    let unpacked = |packed: &Tensor, format| packed.run(QuantizedOp::Dequantize { format }, &[]);
+    let result = match *op {
+        QuantizedOp::Quantize { format } => join(
+            by_bands(first, first.size(1)?, |_, band| pack(band, format))?,
+            0,
+        )?,
+        QuantizedOp::Dequantize { format } => join(
+            by_bands(first, output.shape()[1], |_, band| unpack(band, format))?,
+            0,
+        )?,
+        QuantizedOp::Embedding { format } => {
+            unpacked(&index::select("embedding", first, 0, &inputs[1])?, format)?
+        }
+        QuantizedOp::Linear { format, .. } => {
+            let x = as_rows(first)?;
+            join(
+                by_bands(&inputs[1], x.size(1)?, |_, band| {
+                    x.linear(&unpacked(band, format)?, None)
+                })?,
+                1,
+            )?
+        }
+        QuantizedOp::Matmul { format } => {
+            let x = as_rows(first)?;
+            let columns = output.shape()[first.rank() - 1];
+            let mut total = Tensor::zeros([x.size(0)?, columns], DType::F32, x.device())?;
+            by_bands(&inputs[1], columns, |start, band| {
+                total.add_assign(
+                    &x.narrow(1, start, band.size(0)?)?
+                        .matmul(&unpacked(band, format)?)?,
+                )
+            })?;
+            total
+        }
+    };
+    result.reshape(output.shape())
+}
+
+/// Calls `work` with the first row and the rows of each band of a matrix of `columns` weights a row.
+fn by_bands<T>(
+    matrix: &Tensor,
+    columns: usize,
+    mut work: impl FnMut(usize, &Tensor) -> Result<T>,
+) -> Result<Vec<T>> {
+    let (rows, band) = (matrix.size(0)?, (BAND_ELEMENTS / columns).max(1));
+    (0..rows)
+        .step_by(band)
+        .map(|start| work(start, &matrix.narrow(0, start, band.min(rows - start))?))
+        .collect()
+}
+
+/// Packed blocks, one a row.
+struct Blocks(Tensor);
+
+impl Blocks {
+    fn bytes(&self, start: usize, len: usize) -> Result<Tensor> {
+        self.0.narrow(1, start, len)?.cast(DType::I32)
+    }
+
+    fn signed_bytes(&self, start: usize, len: usize) -> Result<Tensor> {
+        self.bytes(start, len)?.bitwise_xor(128)?.sub(128)
+    }
+
+    fn float(&self, start: usize, dtype: DType) -> Result<Tensor> {
+        self.0
+            .narrow(1, start, dtype.size())?
+            .bitcast(dtype)?
+            .cast(DType::F32)
+    }
+
+    /// Splits `len` bytes into fields of `bits`. Each run of `run` bytes gives its lowest fields
+    /// first, then its next lowest, and so on.
+    fn fields(&self, start: usize, len: usize, run: usize, bits: i32) -> Result<Tensor> {
+        let shifts = Tensor::arange(0, 8, bits, DType::I32, self.0.device())?.unsqueeze(1)?;
+        let runs = self
+            .bytes(start, len)?
+            .reshape([-1, (len / run) as i64, 1, run as i64])?;
+        runs.bitwise_right_shift(&shifts)?
+            .bitwise_and((1 << bits) - 1)?
+            .flatten(1, 3)
+    }
+
+    /// The six-bit scales and offsets of the eight runs of a `Q4_K` or `Q5_K` block.
+    fn six_bit_pairs(&self) -> Result<[Tensor; 2]> {
+        let low = self.bytes(12, 4)?;
+        let eight = |start, low: Tensor| {
+            let first = self.bytes(start, 4)?;
+            Tensor::cat(
+                &[
+                    first.bitwise_and(63)?,
+                    with_high_bits(&low, &first.bitwise_right_shift(6)?)?,
+                ],
+                1,
+            )
+        };
+        Ok([
+            eight(4, low.bitwise_and(15)?)?,
+            eight(8, low.bitwise_right_shift(4)?)?,
+        ])
+    }
+}
+
+fn with_high_bits(nibbles: &Tensor, high: &Tensor) -> Result<Tensor> {
+    nibbles.bitwise_or(&high.bitwise_left_shift(4)?)
+}
+
+/// Splits each block of `codes` into a run for each of its `scales`, and multiplies.
+fn scaled(codes: &Tensor, scales: &Tensor) -> Result<Tensor> {
+    let runs =
+        codes
+            .cast(DType::F32)?
+            .reshape([codes.size(0)? as i64, scales.size(1)? as i64, -1])?;
+    runs.mul(&scales.unsqueeze(2)?)
+}
+
+/// The weights of each block, as `[blocks, runs, weights a run]`.
+fn unpack(packed: &Tensor, format: QuantFormat) -> Result<Tensor> {
+    let blocks = Blocks(packed.reshape([-1, format.block_bytes() as i64])?);
+    let half = |start| blocks.float(start, DType::F16);
+    let nibbles = |start| blocks.fields(start, 16, 16, 4);
+    let five_bits = |start| with_high_bits(&nibbles(start + 4)?, &blocks.fields(start, 4, 1, 1)?);
+    let with_offset = |codes: Tensor| scaled(&codes, &half(0)?)?.add(&half(2)?.unsqueeze(2)?);
+    let with_run_offsets = |codes: Tensor| {
+        let [scales, offsets] = blocks.six_bit_pairs()?;
+        let offsets = offsets.cast(DType::F32)?.mul(&half(2)?)?.unsqueeze(2)?;
+        scaled(&codes, &scales.cast(DType::F32)?.mul(&half(0)?)?)?.sub(&offsets)
+    };
+    match format {
+        QuantFormat::Q8_0 => scaled(&blocks.signed_bytes(2, 32)?, &half(0)?),
+        QuantFormat::Q4_0 => scaled(&nibbles(2)?.sub(8)?, &half(0)?),
+        QuantFormat::Q4_1 => with_offset(nibbles(4)?),
+        QuantFormat::Q5_0 => scaled(&five_bits(2)?.sub(16)?, &half(0)?),
+        QuantFormat::Q5_1 => with_offset(five_bits(4)?),
+        QuantFormat::Q4_K => with_run_offsets(blocks.fields(16, 128, 32, 4)?),
+        QuantFormat::Q5_K => with_run_offsets(with_high_bits(
+            &blocks.fields(48, 128, 32, 4)?,
+            &blocks.fields(16, 32, 32, 1)?,
+        )?),
+        QuantFormat::Q6_K => {
+            let codes = with_high_bits(
+                &blocks.fields(0, 128, 64, 4)?,
+                &blocks.fields(128, 64, 32, 2)?,
+            )?;
+            scaled(
+                &codes.sub(32)?,
+                &blocks
+                    .signed_bytes(192, 16)?
+                    .cast(DType::F32)?
+                    .mul(&half(208)?)?,
+            )
+        }
+        QuantFormat::Nf4 => {
+            let bytes = blocks.bytes(4, 32)?;
+            let codes = Tensor::stack(&[bytes.bitwise_right_shift(4)?, bytes.bitwise_and(15)?], 2)?;
+            let levels = Tensor::from_vec(NF4_LEVELS.into(), [16], packed.device())?;
+            scaled(
+                &index::select("dequantize", &levels, 0, &codes)?.reshape([-1, 64])?,
+                &blocks.float(0, DType::F32)?,
+            )
+        }
+    }
+}
+
+/// The bytes of each block. Each step is the format's own, in `f32`, so that the bytes match.
+fn pack(x: &Tensor, format: QuantFormat) -> Result<Tensor> {
+    let x = x.detach()?.reshape([-1, format.block_len() as i64])?;
+    let relative_to = |scale: &Tensor| x.mul(&scale.reciprocal()?.masked_fill(&scale.eq(0)?, 0)?);
+    let (scale, codes) = match format {
+        QuantFormat::Q8_0 => {
+            let scale = x.abs()?.amax([1], true)?.div(127)?;
+            let exact = relative_to(&scale)?;
+            // Ties round away from zero.
+            let whole = exact.trunc()?;
+            let rounded = whole.add(&exact.sub(&whole)?.mul(2)?.trunc()?)?;
+            (scale.cast(DType::F16)?, rounded.cast(DType::I32)?)
+        }
+        QuantFormat::Q4_0 => {
+            let extreme = x.gather(1, &x.abs()?.argmax(1, true)?)?;
+            // The format starts its search from +0, so a block of -0 has that as its extreme.
+            let scale = extreme.masked_fill(&extreme.eq(0)?, 0)?.mul(-0.125)?;
+            let codes = relative_to(&scale)?
+                .add(8.5)?
+                .cast(DType::I32)?
+                .clamp(0, 15)?;
+            (
+                scale.cast(DType::F16)?,
+                with_high_bits(&codes.narrow(1, 0, 16)?, &codes.narrow(1, 16, 16)?)?,
+            )
+        }
+        // Validation lets no other format through.
+        _ => {
+            let scale = x.abs()?.amax([1], true)?;
+            let exact = relative_to(&scale)?;
+            let mut codes = Tensor::zeros(x.shape(), DType::I32, x.device())?;
+            for pair in NF4_LEVELS.windows(2) {
+                codes.add_assign(&exact.gt(pair[0].midpoint(pair[1]))?.cast(DType::I32)?)?;
+            }
+            (
+                scale,
+                with_high_bits(&codes.slice(1, 1.., 2)?, &codes.slice(1, .., 2)?)?,
+            )
+        }
+    };
+    Tensor::cat(&[scale.bitcast(DType::U8)?, codes.cast(DType::U8)?], 1)
+}

@@ -1,0 +1,166 @@
+//! Convolution and pooling, as products and reductions over views of every window.
+
+use alloc::vec::Vec;
+
+use super::{along_dim, widen};
+use crate::infer::vision::span;
+use crate::op::{VisionOp, Window};
+use crate::{Result, Spec, Tensor};
+
+/// The most bytes of windows that a convolution copies out at once.
+const PATCH_BYTES: usize = 32 << 20;
+
+pub(super) fn run(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {
+    let inputs = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
+    let x = &inputs[0];
+    let per_channel = |position: usize| along_dim(&inputs[position], 1, x.rank());
+    let with_bias = |image: Tensor| {
+        if inputs.len() > 2 {
+            image.add(&per_channel(2)?)
+        } else {
+            Ok(image)
+        }
+    };
+    let size = || [output.shape()[2], output.shape()[3]];
+    match *op {
+        VisionOp::Conv2d { window, groups } => {
+            with_bias(convolve(x, &inputs[1], window, groups, size())?)
+        }
+        VisionOp::ConvTranspose2d { window, groups, .. } => {
+            with_bias(convolve_transposed(x, &inputs[1], window, groups, size())?)
+        }
+        VisionOp::MaxPool2d {
+            kernel_size,
+            window,
+            ..
+        } => windows(x, kernel_size, window, size(), f64::NEG_INFINITY)?.amax([4, 5], false),
+        VisionOp::AvgPool2d {
+            kernel_size,
+            window,
+            count_include_pad,
+            ..
+        } => {
+            let total = |x: &Tensor, window| {
+                windows(x, kernel_size, window, size(), 0.0)?.sum([4, 5], false)
+            };
+            // Pooling an image of ones gives each window's divisor. What hangs past the padding never counts.
+            let counted = if count_include_pad {
+                window.padding
+            } else {
+                [0; 2]
+            };
+            let [height, width] = [0, 1].map(|axis| x.shape()[2 + axis] + 2 * counted[axis]);
+            let padding = [0, 1].map(|axis| window.padding[axis] - counted[axis]);
+            let ones = Tensor::ones([1, 1, height, width], x.dtype(), x.device())?;
+            total(x, window)?.div(&total(&ones, Window { padding, ..window })?)
+        }
+        VisionOp::BatchNorm { eps } => {
+            let scale = per_channel(3)?.div(&per_channel(2)?.add(eps)?.sqrt()?)?;
+            x.sub(&per_channel(1)?)?.mul(&scale)?.add(&per_channel(4)?)
+        }
+    }
+}
+
+/// Every window, as `[batch, channels, size[0], size[1], kernel[0], kernel[1]]`.
+fn windows(
+    x: &Tensor,
+    kernel: [usize; 2],
+    window: Window,
+    size: [usize; 2],
+    fill: f64,
+) -> Result<Tensor> {
+    let spans = [0, 1].map(|axis| span(kernel[axis], window.dilation[axis]));
+    let [rows, columns] = [0, 1].map(|axis| {
+        let (before, reach) = (
+            window.padding[axis],
+            (size[axis] - 1) * window.stride[axis] + spans[axis],
+        );
+        [before, reach.saturating_sub(before + x.shape()[2 + axis])]
+    });
+    let mut view = x.pad([[0, 0], [0, 0], rows, columns], fill)?;
+    for axis in 0..2 {
+        view = view
+            .unfold(2 + axis, spans[axis], window.stride[axis])?
+            .narrow(2 + axis, 0, size[axis])?;
+        view = view.slice(-1, .., window.dilation[axis])?;
+    }
+    Ok(view)
+}
+
+fn convolve(
+    x: &Tensor,
+    weight: &Tensor,
+    window: Window,
+    groups: usize,
+    size: [usize; 2],
+) -> Result<Tensor> {
+    let [filters, channels, rows, columns] = weight.sizes()?;
+    let (batch, depth, [height, width]) = (x.shape()[0], channels * rows * columns, size);
+    let patches = windows(x, [rows, columns], window, size, 0.0)?.permute([0, 1, 4, 5, 2, 3])?;
+    let weight = weight.reshape([groups, filters / groups, depth])?;
+    let line_bytes = patches.numel() / height * x.dtype().size();
+    let band = (PATCH_BYTES / line_bytes.max(1)).max(1);
+    let bands = (0..height).step_by(band).map(|start| {
+        let lines = band.min(height - start);
+        let patches =
+            patches
+                .narrow(4, start, lines)?
+                .reshape([batch, groups, depth, lines * width])?;
+        weight
+            .matmul(&patches)?
+            .reshape([batch, filters, lines, width])
+    });
+    super::join(bands.collect::<Result<_>>()?, 2)
+}
+
+/// Spreads the pixels a stride apart, then convolves with the mirrored kernel.
+fn convolve_transposed(
+    x: &Tensor,
+    weight: &Tensor,
+    window: Window,
+    groups: usize,
+    size: [usize; 2],
+) -> Result<Tensor> {
+    let [batch, channels, height, width] = x.sizes()?;
+    let [_, filters, rows, columns] = weight.sizes()?;
+    let [down, across] = window.stride;
+    let gaps = [[0, 0], [0, 0], [0, down - 1], [0, 0], [0, across - 1]];
+    let spread = x
+        .reshape([batch * channels, height, 1, width, 1])?
+        .pad(gaps, 0)?;
+    let mut spread = spread.reshape([batch, channels, height * down, width * across])?;
+    for (axis, kernel) in [rows, columns].into_iter().enumerate() {
+        // Positions in the uncropped result start one kernel span before the first pixel.
+        let (dim, overhang, crop) = (
+            2 + axis,
+            span(kernel, window.dilation[axis]) - 1,
+            window.padding[axis],
+        );
+        let needed = size[axis] + overhang;
+        let mut pads = [[0; 2]; 4];
+        pads[dim] = [
+            overhang,
+            (crop + needed).saturating_sub(overhang + spread.shape()[dim]),
+        ];
+        spread = spread.pad(pads, 0)?.narrow(dim, crop, needed)?;
+    }
+    let grouped =
+        weight
+            .flip([2, 3])?
+            .reshape([groups, channels / groups, filters, rows, columns])?;
+    let mirrored =
+        grouped
+            .transpose(1, 2)?
+            .reshape([groups * filters, channels / groups, rows, columns])?;
+    convolve(
+        &spread,
+        &mirrored,
+        Window {
+            stride: [1; 2],
+            padding: [0; 2],
+            ..window
+        },
+        groups,
+        size,
+    )
+}

@@ -1,0 +1,196 @@
+//! The handle to an open device.
+
+use alloc::format;
+use alloc::string::ToString;
+use alloc::sync::Arc;
+use core::fmt;
+
+use crate::backend::{Backend, Counters, DeviceInfo, DeviceKind, Meter};
+use crate::intercept::{Chain, Interceptor};
+use crate::{CoreError, DType, Result};
+
+/// Where tensors live and ops run. Get one from [`get_device`](crate::get_device).
+///
+/// Cloning is cheap. Two handles are equal when they name the same open device, whatever
+/// interceptors they carry.
+#[derive(Clone)]
+pub struct Device {
+    shared: Arc<Shared>,
+    pub(crate) chain: Chain,
+}
+
+struct Shared {
+    backend: Arc<dyn Backend>,
+    info: DeviceInfo,
+    /// One bit for each supported dtype.
+    dtypes: u64,
+    meter: Arc<Meter>,
+    backend_meters: bool,
+}
+
+impl Device {
+    /// A new device on `backend`, outside the registry and equal to no other.
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        let supported = DType::ALL
+            .iter()
+            .filter(|&&dtype| backend.supports_dtype(dtype));
+        let dtypes = supported.fold(0, |bits, &dtype| bits | 1 << dtype as u32);
+        let meter = backend.meter();
+        let shared = Shared {
+            info: backend.info(),
+            dtypes,
+            backend_meters: meter.is_some(),
+            meter: meter.unwrap_or_else(Meter::new),
+            backend,
+        };
+        Self {
+            shared: Arc::new(shared),
+            chain: Chain::default(),
+        }
+    }
+
+    /// The device's name and limits.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.shared.info
+    }
+
+    /// Whether this is the host's processor. A software GPU is not.
+    pub fn is_cpu(&self) -> bool {
+        self.info().kind() == DeviceKind::Cpu
+    }
+
+    /// Whether tensors of `dtype` can live here.
+    #[inline]
+    pub fn supports_dtype(&self, dtype: DType) -> bool {
+        self.shared.dtypes >> dtype as u32 & 1 == 1
+    }
+
+    /// The backend, to wrap it or to downcast it through [`Any`](core::any::Any).
+    #[inline]
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.shared.backend
+    }
+
+    /// Waits for all work so far, and reports a failure that no call has reported yet.
+    pub fn synchronize(&self) -> Result<()> {
+        self.shared.meter.count_sync();
+        self.shared.backend.synchronize()
+    }
+
+    /// The counts of memory, launches, transfers and syncs.
+    pub fn counters(&self) -> Counters {
+        self.shared.meter.read(self.shared.backend_meters)
+    }
+
+    /// Starts [`Counters::peak_bytes`] again from the bytes now in use.
+    pub fn reset_peak(&self) {
+        self.shared.meter.reset_peak();
+    }
+
+    /// Makes an allocation that would pass `bytes` in use an `oom` error. `None` lifts the limit.
+    ///
+    /// Fails on a backend that does not count its memory.
+    pub fn set_memory_limit(&self, bytes: Option<usize>) -> Result<()> {
+        if !self.shared.backend_meters {
+            return Err(CoreError::not_implemented(format!(
+                "a memory limit on {self}"
+            )));
+        }
+        self.shared.meter.set_limit(bytes);
+        Ok(())
+    }
+
+    /// The same device, on which every new tensor carries `interceptor`.
+    #[must_use]
+    pub fn with_interceptor(&self, interceptor: Arc<dyn Interceptor>) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            chain: self.chain.with(&interceptor),
+        }
+    }
+
+    /// The same device with no interceptors.
+    #[must_use]
+    pub fn without_interceptors(&self) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            chain: Chain::default(),
+        }
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.shared.meter
+    }
+
+    /// Counts a call as a launch if the backend does not count its own.
+    pub(crate) fn count_call(&self) {
+        if !self.shared.backend_meters {
+            self.shared.meter.count_launch();
+        }
+    }
+
+    /// Checks that a buffer of `bytes` of `dtype` can exist here.
+    #[inline]
+    pub(crate) fn check_holds(&self, op: &str, dtype: DType, bytes: usize) -> Result<()> {
+        if !self.supports_dtype(dtype) {
+            return Err(CoreError::unsupported(op, dtype, self.to_string()));
+        }
+        let (requested, limit) = (bytes as u64, self.info().max_buffer_bytes());
+        if requested > limit {
+            return Err(CoreError::BufferTooLarge {
+                op: op.into(),
+                requested,
+                limit,
+                device: self.to_string(),
+            });
+        }
+        Ok(())
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info().fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+/// A computation with a GPU form and a CPU form, picked at run time with no `cfg`.
+///
+/// This is the plain form of a custom op. Implement [`CustomOp`](crate::op::CustomOp) instead
+/// when interceptors should see the computation as one op.
+pub trait GpuDispatchable: Send + Sync {
+    /// What it takes.
+    type Input;
+    /// What it gives.
+    type Output;
+
+    /// Runs on any device but the CPU.
+    fn dispatch_gpu(&self, input: &Self::Input, device: &Device) -> Result<Self::Output>;
+
+    /// Runs on the CPU.
+    fn dispatch_cpu(&self, input: &Self::Input, device: &Device) -> Result<Self::Output>;
+
+    /// Runs the form that suits `device`.
+    fn dispatch(&self, input: &Self::Input, device: &Device) -> Result<Self::Output> {
+        if device.is_cpu() {
+            self.dispatch_cpu(input, device)
+        } else {
+            self.dispatch_gpu(input, device)
+        }
+    }
+}

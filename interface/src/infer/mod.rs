@@ -1,0 +1,209 @@
+//! The shape and dtype rules of every op. A call that passes them is safe to hand to a backend.
+
+mod composite;
+mod primitive;
+mod transformer;
+mod view;
+pub(crate) mod vision;
+
+use alloc::format;
+use alloc::vec::Vec;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::error::require;
+use crate::op::Op;
+use crate::shape::checked_numel;
+use crate::{CoreError, DType, Result, Spec, Tensor};
+
+pub(crate) type Specs = SmallVec<[Spec; 1]>;
+
+/// Checks a call and gives the shape and dtype of each result.
+pub(crate) fn outputs(op: &Op, inputs: &[Tensor]) -> Result<Specs> {
+    let check = Check {
+        op: op.name(),
+        inputs,
+    };
+    let outputs = match op {
+        Op::Primitive(op) => primitive::infer(op, check)?,
+        Op::View(op) => one(view::infer(op, check)?),
+        Op::ToDevice => one(check.operands::<1>()?[0].spec()),
+        Op::Create(op) => one(composite::create(op, check)?),
+        Op::Copy(op) => one(composite::copy(op, check)?),
+        Op::Elementwise(op) => one(composite::elementwise(op, check)?),
+        Op::Reduction(op) => composite::reduction(op, check)?,
+        Op::Index(op) => one(composite::index(op, check)?),
+        Op::Product(op) => one(composite::product(op, check)?),
+        Op::Transformer(op) => one(transformer::infer(op, check)?),
+        Op::Vision(op) => one(vision::infer(op, check)?),
+        Op::Quantized(op) => one(composite::quantized(op, check)?),
+        Op::Custom(call) => {
+            let outputs = call
+                .definition()?
+                .infer(&inputs.iter().map(Tensor::spec).collect::<Vec<_>>())?;
+            require!(!outputs.is_empty(), check.op, "an op must have a result");
+            outputs.into()
+        }
+    };
+    for output in &outputs {
+        checked_numel(check.op, output.shape())?;
+    }
+    Ok(outputs)
+}
+
+fn one(spec: Spec) -> Specs {
+    smallvec![spec]
+}
+
+/// The dtypes that an op takes.
+#[derive(Clone, Copy)]
+enum Takes {
+    Any,
+    Floats,
+    Numbers,
+    Integers,
+    IntegersOrBool,
+    Bool,
+}
+
+/// A call being checked, with the checks that many ops share.
+#[derive(Clone, Copy)]
+struct Check<'a> {
+    op: &'a str,
+    inputs: &'a [Tensor],
+}
+
+impl<'a> Check<'a> {
+    fn operands<const N: usize>(self) -> Result<&'a [Tensor; N]> {
+        self.inputs.try_into().map_err(|_| self.wrong_count(N))
+    }
+
+    /// `N` operands, and one more that may be left out.
+    fn operands_and_option<const N: usize>(self) -> Result<(&'a [Tensor; N], Option<&'a Tensor>)> {
+        match self.inputs.split_first_chunk() {
+            Some((required, rest)) if rest.len() <= 1 => Ok((required, rest.first())),
+            _ => Err(self.wrong_count(N)),
+        }
+    }
+
+    fn wrong_count(self, expected: usize) -> CoreError {
+        CoreError::invalid_argument(
+            self.op,
+            format!("expected {expected} operands, got {}", self.inputs.len()),
+        )
+    }
+
+    fn dtype(self, dtype: DType, takes: Takes) -> Result<DType> {
+        let (allowed, expected) = match takes {
+            Takes::Any => (true, ""),
+            Takes::Floats => (dtype.is_float(), "a float dtype"),
+            Takes::Numbers => (dtype != DType::Bool, "a float or integer dtype"),
+            Takes::Integers => (dtype.is_integer(), "an integer dtype"),
+            Takes::IntegersOrBool => (!dtype.is_float(), "an integer dtype or bool"),
+            Takes::Bool => (dtype == DType::Bool, "bool"),
+        };
+        require!(allowed, self.op, "expected {expected}, got {dtype}");
+        Ok(dtype)
+    }
+
+    /// The one dtype of `first` and `others`.
+    fn same_dtype<'t>(
+        self,
+        first: &Tensor,
+        others: impl IntoIterator<Item = &'t Tensor>,
+        takes: Takes,
+    ) -> Result<DType> {
+        let dtype = first.dtype();
+        for other in others.into_iter().map(Tensor::dtype) {
+            require!(
+                other == dtype,
+                self.op,
+                "dtypes {dtype} and {other} differ; cast one of them"
+            );
+        }
+        self.dtype(dtype, takes)
+    }
+
+    /// The size of `dim`.
+    fn size(self, x: &Tensor, dim: usize) -> Result<usize> {
+        require!(
+            dim < x.rank(),
+            self.op,
+            "dim {dim} is out of range for rank {}",
+            x.rank()
+        );
+        Ok(x.shape()[dim])
+    }
+
+    fn ascending_dims(self, x: &Tensor, dims: &[usize]) -> Result<()> {
+        require!(
+            dims.is_sorted_by(|a, b| a < b),
+            self.op,
+            "dims {dims:?} repeat or are out of order"
+        );
+        dims.iter().try_for_each(|&dim| self.size(x, dim).map(drop))
+    }
+
+    /// The shape of the operand called `role`, which must have rank `N`.
+    fn ranked<const N: usize>(self, role: &str, x: &Tensor) -> Result<[usize; N]> {
+        x.shape().try_into().map_err(|_| {
+            CoreError::invalid_argument(
+                self.op,
+                format!("{role} must have rank {N}, got shape {:?}", x.shape()),
+            )
+        })
+    }
+
+    fn shaped(self, role: &str, x: &Tensor, shape: &[usize]) -> Result<()> {
+        require!(
+            x.shape() == shape,
+            self.op,
+            "{role} must have shape {shape:?}, got {:?}",
+            x.shape()
+        );
+        Ok(())
+    }
+
+    fn last_size(self, x: &Tensor) -> Result<usize> {
+        require!(
+            x.rank() > 0,
+            self.op,
+            "expected at least one dim, got shape []"
+        );
+        Ok(x.shape()[x.rank() - 1])
+    }
+
+    /// Checks `index` as positions in a dim of `size`. Its values are the backend's to check.
+    fn index(self, index: &Tensor, size: usize) -> Result<()> {
+        let dtype = index.dtype();
+        let known = matches!(dtype, DType::U32 | DType::I32 | DType::I64);
+        require!(
+            known,
+            self.op,
+            "indices must be u32, i32 or i64, got {dtype}"
+        );
+        if size == 0 && index.numel() > 0 {
+            return Err(CoreError::index_out_of_range(self.op, None, 0));
+        }
+        Ok(())
+    }
+
+    /// Checks that positions up to `size` fit the `u32` that ops return them in.
+    fn countable(self, size: usize) -> Result<()> {
+        require!(
+            u32::try_from(size).is_ok(),
+            self.op,
+            "a size of {size} is more than u32 can count"
+        );
+        Ok(())
+    }
+
+    fn eps(self, eps: f64) -> Result<()> {
+        require!(
+            eps.is_finite() && eps >= 0.0,
+            self.op,
+            "eps must be finite and not negative, got {eps}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Ops as data: what backends run and interceptors see.
+//!
+//! [`Tensor`](crate::Tensor) methods resolve negative dims and defaults, then build an [`Op`].
+//! A released variant never gains a field, since an older backend would ignore it: a new meaning
+//! comes as a new variant, with a decomposition.
+
+mod composite;
+mod custom;
+mod name;
+mod primitive;
+mod view;
+
+pub use composite::{
+    Activations, CopyOp, CreateOp, ElementwiseOp, IndexOp, ProductOp, QuantizedOp, Reduction,
+    ReductionOp, TransformerOp, VisionOp, Window,
+};
+pub use custom::{Attribute, CustomCall, CustomOp};
+pub use primitive::{
+    BinaryOp, CompareOp, Extreme, Precision, Primitive, ReduceOp, ScatterMode, UnaryOp,
+};
+pub use view::ViewOp;
+
+use serde::{Deserialize, Serialize};
+
+/// One operation, with its attributes and without its operands.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Op {
+    /// One of the ops that every backend implements.
+    Primitive(Primitive),
+    /// A new layout over the same buffer. No backend sees it.
+    View(ViewOp),
+    /// `(x)`: moves `x` to the call's device, through the host. No backend sees it.
+    ToDevice,
+    /// Makes a tensor from attributes alone.
+    Create(CreateOp),
+    /// Rearranges elements into a new buffer.
+    Copy(CopyOp),
+    /// Computes each element from the same position in the operands.
+    Elementwise(ElementwiseOp),
+    /// Combines or orders elements along dims.
+    Reduction(ReductionOp),
+    /// Reads or writes rows by index.
+    Index(IndexOp),
+    /// Matrix products beyond [`Primitive::Matmul`].
+    Product(ProductOp),
+    /// The fused ops of transformer models.
+    Transformer(TransformerOp),
+    /// Convolution, pooling and batch norm.
+    Vision(VisionOp),
+    /// Ops on packed weights.
+    Quantized(QuantizedOp),
+    /// An op that a downstream crate defines.
+    Custom(CustomCall),
+}
+
+impl Op {
+    /// Whether the op has a decomposition into simpler ops, so that a backend may decline it.
+    pub fn is_composite(&self) -> bool {
+        !matches!(self, Self::Primitive(_) | Self::View(_) | Self::ToDevice)
+    }
+}
+
+macro_rules! op_from {
+    ($($family:ty => $variant:ident),*) => {$(
+        impl From<$family> for Op {
+            fn from(op: $family) -> Self {
+                Self::$variant(op)
+            }
+        }
+    )*};
+}
+op_from!(
+    Primitive => Primitive, ViewOp => View, CreateOp => Create, CopyOp => Copy,
+    ElementwiseOp => Elementwise, ReductionOp => Reduction, IndexOp => Index, ProductOp => Product,
+    TransformerOp => Transformer, VisionOp => Vision, QuantizedOp => Quantized
+);

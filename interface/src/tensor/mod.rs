@@ -1,0 +1,336 @@
+//! The tensor handle. Its ops are in the files beside this one, a family in each.
+
+mod copy;
+mod create;
+mod elementwise;
+mod index;
+mod operators;
+mod product;
+mod reduce;
+mod transformer;
+mod view;
+mod vision;
+
+pub use elementwise::Argument;
+pub use product::Weight;
+pub use transformer::AttentionOptions;
+pub use vision::{ConvOptions, PoolOptions};
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::fmt;
+
+use smallvec::SmallVec;
+
+use crate::backend::{Buffer, Operand};
+use crate::error::require;
+use crate::intercept::Slots;
+use crate::op::{CustomCall, CustomOp, Op};
+use crate::shape::{checked_numel, resolve_dim};
+use crate::{
+    CoreError, DType, Device, Dim, Element, HostBytes, Layout, Result, Spec, dispatch, host,
+};
+
+/// An array of any rank on a [`Device`]. Cloning is cheap and shares the data.
+///
+/// Tensors are values: no op changes what another handle sees. Methods have PyTorch's names and
+/// meanings, broadcast, and take negative dims. They differ from PyTorch's in these ways:
+///
+/// - Dtypes never promote. Mixed operands are an error, and integer results wrap.
+/// - `f16` and `bf16` compute in `f32` and round once.
+/// - Indices may be `u32`, `i32` or `i64`, and come back as `u32`. A negative one is an error.
+/// - Ties go to the lowest index.
+///
+/// A backend may run late, so an error can surface when a result is read rather than at the call.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) operand: Operand,
+    pub(crate) device: Device,
+    pub(crate) slots: Slots,
+}
+
+/// Facts about a tensor. None of them touches the device.
+impl Tensor {
+    /// The size of each dim.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        self.operand.shape()
+    }
+
+    /// The number of dims.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The size of one dim.
+    pub fn size(&self, dim: impl Dim) -> Result<usize> {
+        Ok(self.shape()[resolve_dim("size", dim, self.rank())?])
+    }
+
+    /// The shape as an array, as in `let [batch, width] = x.sizes()?`.
+    pub fn sizes<const RANK: usize>(&self) -> Result<[usize; RANK]> {
+        let wrong_rank = |_| {
+            CoreError::dim_mismatch(alloc::format!(
+                "expected rank {RANK}, got shape {:?}",
+                self.shape()
+            ))
+        };
+        self.shape().try_into().map_err(wrong_rank)
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn numel(&self) -> usize {
+        self.layout().numel()
+    }
+
+    /// The element type.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.operand.dtype
+    }
+
+    /// The shape and the dtype.
+    #[inline]
+    pub fn spec(&self) -> Spec {
+        Spec::new(self.shape(), self.dtype())
+    }
+
+    /// The device, carrying this tensor's interceptors.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Where the elements lie in the buffer.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.operand.layout
+    }
+}
+
+/// Moving data between the host and a device.
+impl Tensor {
+    /// A tensor of `values`, in row-major order.
+    pub fn from_vec<T: Element>(
+        values: Vec<T>,
+        shape: impl AsRef<[usize]>,
+        device: &Device,
+    ) -> Result<Self> {
+        let (shape, count) = (shape.as_ref(), values.len());
+        require!(
+            checked_numel("from_vec", shape)? == count,
+            "from_vec",
+            "{count} values do not fill shape {shape:?}"
+        );
+        Self::upload(
+            "from_vec",
+            values.into(),
+            &Spec::new(shape, T::DTYPE),
+            device,
+        )
+    }
+
+    /// A tensor of little-endian elements, in row-major order. A bool is one byte, 0 or 1.
+    pub fn from_bytes(
+        bytes: impl Into<HostBytes>,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        let (op, bytes, shape) = ("from_bytes", bytes.into(), shape.as_ref());
+        let (needed, given) = (checked_numel(op, shape)? * dtype.size(), bytes.len());
+        require!(
+            needed == given,
+            op,
+            "shape {shape:?} of {dtype} takes {needed} bytes, got {given}"
+        );
+        require!(
+            dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1),
+            op,
+            "a bool must be 0 or 1"
+        );
+        Self::upload(op, bytes, &Spec::new(shape, dtype), device)
+    }
+
+    fn upload(op: &str, bytes: HostBytes, spec: &Spec, device: &Device) -> Result<Self> {
+        device.check_holds(op, spec.dtype(), bytes.len())?;
+        let buffer = if bytes.is_empty() {
+            Buffer::NONE
+        } else {
+            device.meter().count_upload(bytes.len());
+            device.backend().upload(bytes, spec.dtype())?
+        };
+        Ok(Self {
+            device: device.clone(),
+            ..Self::dense(buffer, spec, device)
+        })
+    }
+
+    /// The elements as little-endian bytes, in row-major order. Waits for the device.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let expected = self.numel() * self.dtype().size();
+        if expected == 0 {
+            return Ok(Vec::new());
+        }
+        let backend = self.device.backend();
+        let bytes = if self.layout().is_dense() {
+            backend.download(&self.operand)?
+        } else {
+            backend.download(&dispatch::dense_copy(&self.operand, &self.device)?)?
+        };
+        self.device.meter().count_download(bytes.len());
+        if bytes.len() != expected {
+            return Err(CoreError::kernel(alloc::format!(
+                "{} gave {} bytes for {self:?}",
+                self.device,
+                bytes.len()
+            )));
+        }
+        Ok(bytes)
+    }
+
+    /// The elements in row-major order. `T` must match the dtype. Waits for the device.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let (wanted, dtype) = (T::DTYPE, self.dtype());
+        require!(
+            wanted == dtype,
+            "to_vec",
+            "asked for {wanted} from a tensor of {dtype}; cast it first"
+        );
+        host::decode(&self.to_bytes()?)
+    }
+
+    /// The only element. `T` must match the dtype. Waits for the device.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        require!(
+            self.numel() == 1,
+            "item",
+            "expected one element, got shape {:?}",
+            self.shape()
+        );
+        Ok(self.to_vec().map_err(|error| error.within("item"))?[0])
+    }
+
+    /// This tensor on `device`. Between two devices the data goes through the host.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        if self.device == *device && device.chain.is_empty() {
+            return Ok(self.clone());
+        }
+        Ok(dispatch::run(&Op::ToDevice, device, &mut [self.clone()])?.swap_remove(0))
+    }
+}
+
+/// For backends and tools.
+impl Tensor {
+    /// Runs an op given as data, with its results on `device`.
+    pub fn apply(op: &Op, inputs: &[&Self], device: &Device) -> Result<Vec<Self>> {
+        let mut inputs: Vec<_> = inputs.iter().copied().cloned().collect();
+        Ok(dispatch::run(op, device, &mut inputs)?.into_vec())
+    }
+
+    /// Runs an op of your own, on the device of its operands.
+    pub fn custom(op: impl CustomOp, inputs: &[&Self]) -> Result<Vec<Self>> {
+        require!(
+            !inputs.is_empty(),
+            op.name(),
+            "expected at least one operand"
+        );
+        Self::apply(
+            &Op::Custom(CustomCall::new(Arc::new(op))),
+            inputs,
+            &inputs[0].device,
+        )
+    }
+
+    /// The tensor as its backend sees it. An empty tensor has no storage in its buffer.
+    pub fn operand(&self) -> &Operand {
+        &self.operand
+    }
+
+    /// Adopts a buffer that the backend of `device` made, holding `spec` in row-major order.
+    pub fn from_buffer(buffer: Buffer, spec: &Spec, device: &Device) -> Result<Self> {
+        checked_numel("from_buffer", spec.shape())?;
+        device.check_holds("from_buffer", spec.dtype(), spec.byte_len())?;
+        Ok(Self {
+            device: device.clone(),
+            ..Self::dense(buffer, spec, device)
+        })
+    }
+
+    /// A handle with no interceptors.
+    #[inline]
+    pub(crate) fn from_operand(operand: Operand, device: &Device) -> Self {
+        Self {
+            operand,
+            device: device.without_interceptors(),
+            slots: Slots::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn dense(buffer: Buffer, spec: &Spec, device: &Device) -> Self {
+        Self::from_operand(
+            Operand::new(buffer, Layout::dense(spec.shape()), spec.dtype()),
+            device,
+        )
+    }
+
+    /// Runs an op with no operands.
+    pub(crate) fn create(op: impl Into<Op>, device: &Device) -> Result<Self> {
+        Ok(dispatch::run(&op.into(), device, &mut [])?.swap_remove(0))
+    }
+
+    /// Runs an op with one result, on this tensor and then `others`.
+    pub(crate) fn run(&self, op: impl Into<Op>, others: &[&Self]) -> Result<Self> {
+        let op = op.into();
+        let mut results = match *others {
+            [] => dispatch::run(&op, &self.device, &mut [self.clone()]),
+            [other] => dispatch::run(&op, &self.device, &mut [self.clone(), other.clone()]),
+            _ => {
+                let mut inputs: SmallVec<[Self; 4]> =
+                    [self].iter().chain(others).copied().cloned().collect();
+                dispatch::run(&op, &self.device, &mut inputs)
+            }
+        }?;
+        Ok(results.swap_remove(0))
+    }
+
+    /// Runs an op that gives values and their positions.
+    pub(crate) fn run_pair(&self, op: impl Into<Op>) -> Result<(Self, Self)> {
+        let mut results = dispatch::run(&op.into(), &self.device, &mut [self.clone()])?;
+        Ok((results.swap_remove(0), results.swap_remove(0)))
+    }
+
+    /// Replaces this tensor with the op's result. The op gets this handle's buffer rather than a
+    /// share of it, so the backend can write in place. On an error the tensor is as it was.
+    pub(crate) fn update(&mut self, op: impl Into<Op>, others: &[&Self]) -> Result<()> {
+        let lent = Self {
+            operand: self.operand.take(),
+            device: self.device.clone(),
+            slots: self.slots.clone(),
+        };
+        let mut inputs: SmallVec<[Self; 2]> = [lent]
+            .into_iter()
+            .chain(others.iter().copied().cloned())
+            .collect();
+        let results = dispatch::run(&op.into(), &self.device, &mut inputs);
+        *self = inputs.swap_remove(0);
+        *self = results?.swap_remove(0);
+        Ok(())
+    }
+}
+
+/// Shows the shape, dtype and device. It does not read the values.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Tensor({:?}, {}, {})",
+            self.shape(),
+            self.dtype(),
+            self.device
+        )
+    }
+}
