@@ -18,7 +18,7 @@
 //! | A library | [`Tensor`], [`CoreError`], [`quant`], [`op::CustomOp`] |
 //! | An application | [`get_device`], [`DeviceConfig`] |
 //! | A backend | [`backend`], [`op::Primitive`] |
-//! | A tool that watches ops | [`intercept`] |
+//! | A tool that watches ops | [`intercept`], [`observation`] |
 //!
 //! Without the default `std` feature the crate needs only `alloc`. It then reads no environment
 //! variables, and warns through `tracing` alone.
@@ -30,6 +30,7 @@ extern crate std;
 
 pub mod backend;
 pub mod intercept;
+pub mod observation;
 pub mod op;
 pub mod quant;
 
