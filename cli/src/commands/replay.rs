@@ -1,0 +1,128 @@
+//! `tensorjack replay`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+use tensorjack_conformance::{CaseFile, Replayed};
+
+use crate::backend::BackendArg;
+use crate::{Outcome, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A case file: one JSON object a line
+    file: PathBuf,
+    #[command(flatten)]
+    backend: BackendArg,
+    /// Write each case's outputs or error to this file, one JSON object a line
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Print the counts as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Tally {
+    passed: usize,
+    failed: usize,
+    unsupported: usize,
+    /// Cases that ran and have no answers to be judged by.
+    unjudged: usize,
+    /// Cases that have no answers and ended in an error.
+    errors: usize,
+    malformed: usize,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let file = CaseFile::open(&args.file)?;
+    let overwrites = |out: &PathBuf| {
+        out.canonicalize()
+            .is_ok_and(|out| args.file.canonicalize().is_ok_and(|file| file == out))
+    };
+    ensure!(
+        !args.out.as_ref().is_some_and(overwrites),
+        "--out would replace the case file {}",
+        args.file.display()
+    );
+    let device = args.backend.open()?;
+
+    let mut tally = Tally::default();
+    let mut printed = Ok(());
+    let results = file.cases().map(|case| match case {
+        Ok(case) => {
+            let result = case.replay(&device, None);
+            if let Some(line) = tally.count(&result, args.out.is_none()) {
+                if args.json {
+                    output::note(line);
+                } else if printed.is_ok() {
+                    printed = output::line(line);
+                }
+            }
+            result
+        }
+        Err(error) => {
+            const SHOWN: usize = 10;
+            tally.malformed += 1;
+            if tally.malformed <= SHOWN {
+                output::note(&error);
+            }
+            Replayed::malformed(&error)
+        }
+    });
+    match &args.out {
+        Some(out) => Replayed::save_all(results, out)?,
+        None => results.for_each(drop),
+    }
+    printed?;
+
+    let Tally {
+        passed,
+        failed,
+        unsupported,
+        unjudged,
+        errors,
+        malformed,
+    } = tally;
+    if args.json {
+        output::json(&tally)?;
+    } else {
+        output::line(format_args!(
+            "{device}: {passed} passed, {failed} failed, {unsupported} unsupported; \
+             with no answers to check, {unjudged} ran and {errors} gave an error"
+        ))?;
+    }
+    match malformed {
+        0 if failed == 0 => Ok(Outcome::Success),
+        0 => Ok(Outcome::Different),
+        1 => bail!("1 line of {} is not a case", args.file.display()),
+        _ => bail!("{malformed} lines of {} are not cases", args.file.display()),
+    }
+}
+
+impl Tally {
+    /// Counts a result, and gives what there is to say about it.
+    fn count(&mut self, result: &Replayed, show_outputs: bool) -> Option<String> {
+        let name = result.name();
+        let (count, line) = if result.passed() {
+            (&mut self.passed, None)
+        } else if let Some(fault) = result.fault() {
+            (&mut self.failed, Some(format!("FAIL {name}: {fault}")))
+        } else if let Some(reason) = result.unsupported() {
+            (
+                &mut self.unsupported,
+                Some(format!("UNSUPPORTED {name}: {reason}")),
+            )
+        } else if let Some(error) = result.error() {
+            (&mut self.errors, Some(format!("ERROR {name}: {error}")))
+        } else {
+            (
+                &mut self.unjudged,
+                show_outputs.then(|| serde_json::json!(result).to_string()),
+            )
+        };
+        *count += 1;
+        line
+    }
+}

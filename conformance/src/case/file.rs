@@ -1,0 +1,104 @@
+//! Reading and writing case files.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Case, Script, VERSION};
+use crate::Error;
+use crate::files::{read_text, write_atomically};
+
+const MAX_FILE_BYTES: u64 = 1 << 31;
+
+/// A file of cases, one JSON object a line.
+#[derive(Debug)]
+pub struct CaseFile {
+    path: PathBuf,
+    text: String,
+}
+
+impl CaseFile {
+    /// Reads a file of up to 2 GiB, in UTF-8 or UTF-16. One with no cases is an error.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let text = read_text(path, MAX_FILE_BYTES)?;
+        if text.trim().is_empty() {
+            return Err(Error::malformed(path, "the file holds no cases"));
+        }
+        Ok(Self {
+            path: path.into(),
+            text,
+        })
+    }
+
+    /// Parses each line that is not blank. A bad line does not stop the rest.
+    pub fn cases(&self) -> impl Iterator<Item = Result<Case, Error>> {
+        // Files that were joined have a byte-order mark in the middle.
+        let lines = self
+            .text
+            .lines()
+            .map(|line| line.trim_start_matches('\u{feff}').trim());
+        (1..)
+            .zip(lines)
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(line, text)| {
+                parse(text)
+                    .map(Case)
+                    .map_err(|(name, message)| Error::MalformedCase {
+                        path: self.path.clone(),
+                        line,
+                        name,
+                        message,
+                    })
+            })
+    }
+}
+
+/// The error has the case's name, if that much can be read.
+pub(crate) fn parse(line: &str) -> Result<Script, (Option<String>, String)> {
+    #[derive(Default, Deserialize)]
+    struct Header {
+        version: Option<u64>,
+        name: Option<String>,
+    }
+
+    let script = serde_json::from_str::<Script>(line).map_err(|error| {
+        let place = format!(" at line {} column {}", error.line(), error.column());
+        error
+            .to_string()
+            .replace(&place, &format!(" (column {})", error.column()))
+    });
+    let header = match &script {
+        Ok(script) => Header {
+            version: Some(script.version),
+            name: Some(script.name.clone()),
+        },
+        Err(_) => serde_json::from_str(line).unwrap_or_default(),
+    };
+    let script = match header.version {
+        Some(version) if version != VERSION => Err(format!(
+            "the case has version {version}, and this release reads version {VERSION}"
+        )),
+        _ => script.and_then(|script| script.validate().map(|()| script)),
+    };
+    script.map_err(|message| (header.name, message))
+}
+
+impl Case {
+    /// Writes a case file that holds this case, replacing `path` atomically.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        write_lines(path.as_ref(), [&self.0])
+    }
+}
+
+pub(crate) fn write_lines<T: Serialize>(
+    path: &Path,
+    lines: impl IntoIterator<Item = T>,
+) -> Result<(), Error> {
+    write_atomically(path, |file| {
+        lines.into_iter().try_for_each(|line| {
+            serde_json::to_writer(&mut *file, &line)?;
+            file.write_all(b"\n")
+        })
+    })
+}

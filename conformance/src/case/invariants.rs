@@ -1,0 +1,172 @@
+//! What must hold for every case, whatever its op: inputs stay unchanged, a second run gives the
+//! same result, and so does one that lets the backend overwrite its operands.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tensorjack::backend::{Backend, Buffer, DeviceInfo, Operand, Support};
+use tensorjack::intercept::{Call, Interceptor};
+use tensorjack::op::{Op, Primitive};
+use tensorjack::{DType, Device, HostBytes, Layout, Result, Spec, Tensor};
+
+use super::Script;
+use super::run::{attempt, read};
+use crate::Tolerance;
+use crate::array::Array;
+
+/// How a backend ran an op.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Route {
+    Native,
+    Decomposed,
+}
+
+/// Checks the invariants after a first run, on `buffers`, that gave `outputs`.
+pub(crate) fn check(
+    case: &Script,
+    device: &Device,
+    buffers: &[Tensor],
+    outputs: &[Array],
+) -> Result<Route, String> {
+    let same = |context: &str, run: &dyn Fn() -> Result<Vec<Array>>| {
+        let again = attempt(run).map_err(|stop| format!("{context}, {stop}"))?;
+        case.outputs
+            .iter()
+            .zip(again.iter().zip(outputs))
+            .try_for_each(|(name, (again, first))| {
+                let difference = Tolerance::default().compare(again, first);
+                difference
+                    .map(drop)
+                    .map_err(|fault| format!("{context}, {name} {fault}"))
+            })
+    };
+    unchanged(case, buffers)?;
+
+    let watcher = Arc::new(Watcher::default());
+    // A backend may treat uploads as read-only, so this run gets buffers that it made itself.
+    let own = |buffer| Ok(copy(buffer)?.with_interceptor(watcher.clone()));
+    let owned = attempt(|| buffers.iter().map(own).collect::<Result<Vec<_>>>());
+    let owned = owned.map_err(|stop| format!("copying the inputs failed: {stop}"))?;
+    same("on a second run", &|| {
+        case.run(&owned, &device.with_interceptor(watcher.clone()), None)
+    })?;
+    unchanged(case, &owned)?;
+    if watcher.declined() {
+        return Ok(Route::Decomposed);
+    }
+
+    if case.steps.len() == 1 && case.inputs.values().any(|input| input.view.is_none()) {
+        let donor = Device::new(Arc::new(Donor(device.backend().clone())));
+        same("with operands free for reuse", &|| {
+            case.run(&case.upload(&donor)?, &donor, None)
+        })?;
+    }
+    Ok(Route::Native)
+}
+
+fn unchanged(case: &Script, buffers: &[Tensor]) -> Result<(), String> {
+    for ((name, input), buffer) in case.inputs.iter().zip(buffers) {
+        let after = attempt(|| read(buffer))
+            .map_err(|stop| format!("reading {name} back failed: {stop}"))?;
+        let before = Array::from_bytes(after.dtype, &after.shape, &input.buffer());
+        let changed = |fault| format!("the buffer of the input {name} changed: {fault}");
+        Tolerance::default()
+            .compare(&after, &before)
+            .map_err(changed)?;
+    }
+    Ok(())
+}
+
+/// A dense copy that the backend made.
+pub(crate) fn copy(x: &Tensor) -> Result<Tensor> {
+    Ok(Tensor::apply(&Primitive::Copy.into(), &[x], x.device())?.remove(0))
+}
+
+/// Notes whether the backend declined an op.
+#[derive(Default)]
+pub(crate) struct Watcher(AtomicBool);
+
+impl Watcher {
+    pub fn declined(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Interceptor for Watcher {
+    fn intercept(&self, call: Call<'_>) -> Result<Vec<Tensor>> {
+        // No backend is offered an empty tensor, which says nothing about its kernels.
+        let mut sizes = call
+            .inputs()
+            .iter()
+            .map(Tensor::numel)
+            .chain(call.outputs().iter().map(Spec::numel));
+        self.0
+            .fetch_or(sizes.all(|size| size > 0) && call.is_declined(), Relaxed);
+        call.run()
+    }
+}
+
+/// Hands a backend its dense operands in buffers that nothing else holds.
+struct Donor(Arc<dyn Backend>);
+
+impl Donor {
+    fn unshared(&self, inputs: &[Operand]) -> Result<Vec<Operand>> {
+        let unshare = |input: &Operand| {
+            if !input.layout().is_dense() {
+                return Ok(input.clone());
+            }
+            let spec = [Spec::new(input.shape(), input.dtype())];
+            let buffer = self
+                .0
+                .run_primitive(&Primitive::Copy, &mut [input.clone()], &spec)?
+                .remove(0);
+            let copy = Operand::new(buffer, Layout::dense(input.shape()), input.dtype());
+            // Reading the copy makes a lazy backend give it memory.
+            self.0.download(&copy)?;
+            Ok(copy)
+        };
+        inputs.iter().map(unshare).collect()
+    }
+}
+
+impl Backend for Donor {
+    fn info(&self) -> DeviceInfo {
+        self.0.info()
+    }
+
+    fn supports_dtype(&self, dtype: DType) -> bool {
+        self.0.supports_dtype(dtype)
+    }
+
+    fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer> {
+        self.0.upload(bytes, dtype)
+    }
+
+    fn download(&self, operand: &Operand) -> Result<Vec<u8>> {
+        self.0.download(operand)
+    }
+
+    fn support(&self, op: &Op, inputs: &[Operand]) -> Support {
+        self.0.support(op, inputs)
+    }
+
+    fn run_primitive(
+        &self,
+        op: &Primitive,
+        inputs: &mut [Operand],
+        outputs: &[Spec],
+    ) -> Result<Vec<Buffer>> {
+        self.0
+            .run_primitive(op, &mut self.unshared(inputs)?, outputs)
+    }
+
+    fn run_composite(
+        &self,
+        op: &Op,
+        inputs: &mut [Operand],
+        outputs: &[Spec],
+    ) -> Result<Vec<Buffer>> {
+        self.0
+            .run_composite(op, &mut self.unshared(inputs)?, outputs)
+    }
+}

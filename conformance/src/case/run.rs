@@ -1,0 +1,149 @@
+//! Running a case's steps on a device.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tensorjack::{CoreError, Device, Result, Tensor};
+
+use super::call::Call;
+use super::{CaseTensor, MAX_ELEMENTS, Script, methods};
+use crate::array::Array;
+
+/// Gradients for the cases that ask for them. This crate cannot compute any itself.
+pub trait Gradients {
+    /// Gives an input that has `requires_grad`, tracked.
+    fn track(&self, input: &Tensor) -> Result<Tensor>;
+
+    /// Runs a `grad` step: the gradient of `loss` for each of `inputs`.
+    fn grad(&self, loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>>;
+}
+
+/// Why a run gave no result.
+#[derive(Debug)]
+pub(crate) enum Stop {
+    Error(CoreError),
+    Panic(String),
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Error(error) => error.fmt(f),
+            Self::Panic(message) => write!(f, "panic: {message}"),
+        }
+    }
+}
+
+/// Runs `work`, so that a backend's panic ends only that.
+pub(crate) fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Stop> {
+    let result = catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        Stop::Panic(
+            text.or(payload.downcast_ref::<&str>().copied())
+                .unwrap_or("no message")
+                .into(),
+        )
+    });
+    result?.map_err(Stop::Error)
+}
+
+pub(crate) fn read(tensor: &Tensor) -> Result<Array> {
+    let (shape, dtype) = (tensor.shape(), tensor.dtype());
+    if tensor.numel() > MAX_ELEMENTS {
+        let message = format!(
+            "a result of shape {shape:?} is over a case's limit of {MAX_ELEMENTS} elements"
+        );
+        return Err(CoreError::oom(message));
+    }
+    let bytes = tensor.to_bytes()?;
+    if bytes.len() != tensor.numel() * dtype.size() {
+        return Err(CoreError::kernel(format!(
+            "{dtype} {shape:?} came back as {} bytes",
+            bytes.len()
+        )));
+    }
+    Ok(Array::from_bytes(dtype, shape, &bytes))
+}
+
+/// The whole buffer of an input, as a vector.
+pub(crate) fn upload(input: &CaseTensor, device: &Device) -> Result<Tensor> {
+    let (bytes, dtype) = (input.buffer(), input.array.dtype);
+    let length = bytes.len() / dtype.size();
+    Tensor::from_bytes(bytes, [length], dtype, device)
+}
+
+/// An input, as a view of its buffer.
+pub(crate) fn view(input: &CaseTensor, buffer: &Tensor) -> Result<Tensor> {
+    match &input.view {
+        Some(view) => buffer.as_strided(view.shape(), view.strides(), view.offset()),
+        None => buffer.reshape(&input.array.shape[..]),
+    }
+}
+
+impl Script {
+    /// The buffer of each input.
+    pub fn upload(&self, device: &Device) -> Result<Vec<Tensor>> {
+        self.inputs
+            .values()
+            .map(|input| upload(input, device))
+            .collect()
+    }
+
+    /// Runs the steps on inputs in `buffers`, and reads the outputs.
+    pub fn run(
+        &self,
+        buffers: &[Tensor],
+        device: &Device,
+        gradients: Option<&dyn Gradients>,
+    ) -> Result<Vec<Array>> {
+        let gradients =
+            || gradients.ok_or_else(|| CoreError::not_implemented("gradients in this replay"));
+        let mut values = BTreeMap::new();
+        for ((name, input), buffer) in self.inputs.iter().zip(buffers) {
+            let tensor = view(input, buffer)?;
+            values.insert(
+                name,
+                if input.requires_grad {
+                    gradients()?.track(&tensor)?
+                } else {
+                    tensor
+                },
+            );
+        }
+        let last_use: BTreeMap<_, _> = self
+            .steps
+            .iter()
+            .enumerate()
+            .flat_map(|(i, step)| step.args.iter().map(move |name| (name, i)))
+            .collect();
+        for (i, step) in self.steps.iter().enumerate() {
+            let invalid = |message| CoreError::invalid_argument(&step.op, message);
+            let args: Vec<_> = step.args.iter().map(|name| &values[name]).collect();
+            let results = match (step.call().map_err(invalid)?, &args[..]) {
+                (Call::Grad {}, [loss, inputs @ ..]) => gradients()?.grad(loss, inputs)?,
+                (call, _) => methods::invoke(&step.op, &call, &args, device)?,
+            };
+            if results.len() != step.out.len() {
+                return Err(invalid(format!(
+                    "gives {} results, and `out` names {}",
+                    results.len(),
+                    step.out.len()
+                )));
+            }
+            // A lazy backend fuses across a value only if nothing holds it.
+            for name in step
+                .args
+                .iter()
+                .filter(|name| last_use[name] == i && !self.outputs.contains(name))
+            {
+                values.remove(name);
+            }
+            values.extend(step.out.iter().zip(results));
+        }
+        self.outputs
+            .iter()
+            .map(|name| read(&values[name]))
+            .collect()
+    }
+}
