@@ -1,2 +1,41 @@
-//! The command.
-fn main() {}
+//! The `tensorjack` command.
+
+mod backend;
+mod commands;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs models and checks backends on tensorjack.
+#[derive(Parser)]
+#[command(name = "tensorjack", version, after_help = EXIT_STATUSES)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+const EXIT_STATUSES: &str = "Exit status: 0 success; 1 a check found a difference; \
+    2 bad usage, bad input or a missing device.";
+
+/// How a command that ran to its end came out. An error is exit status 2.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Success = 0,
+    /// The check ran and found a difference.
+    #[allow(dead_code)]
+    Different = 1,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    output::start_logging();
+    match cli.command.run() {
+        Ok(outcome) => ExitCode::from(outcome as u8),
+        Err(error) => {
+            output::note(format_args!("error: {}", output::explain(&error)));
+            ExitCode::from(2)
+        }
+    }
+}

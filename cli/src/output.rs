@@ -1,0 +1,62 @@
+//! Results on stdout, and everything else on stderr. Use these in place of `println!`, which panics
+//! when the reader has gone.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tracing_subscriber::EnvFilter;
+
+/// Writes `text` to stdout at once, and says whether anyone is still reading.
+pub fn stream(text: impl Display) -> Result<bool> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write to stdout"),
+    }
+}
+
+/// Writes a line to stdout. A closed pipe is no error, so that a check keeps its exit status.
+pub fn line(text: impl Display) -> Result<()> {
+    stream(format_args!("{text}\n")).map(drop)
+}
+
+/// Writes one JSON value, as one line, to stdout.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string(value)?)
+}
+
+/// Writes a line to stderr.
+pub fn note(text: impl Display) {
+    // With stderr closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// An error and its causes as one message, without the causes that it already quotes.
+pub fn explain(error: &anyhow::Error) -> String {
+    let mut message = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !message.contains(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}
+
+/// Sends tensorjack's warnings to stderr, or whatever `RUST_LOG` asks for.
+pub fn start_logging() {
+    let asked = std::env::var("RUST_LOG")
+        .ok()
+        .filter(|filter| !filter.is_empty());
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(
+            asked.as_deref().unwrap_or("off,tensorjack=warn"),
+        ))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(asked.is_some())
+        .log_internal_errors(false)
+        .without_time()
+        .init();
+}
