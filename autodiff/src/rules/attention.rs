@@ -1,0 +1,142 @@
+//! The gradient of attention, a block of queries at a time.
+//!
+//! The weights of all queries are never held at once, neither from the forward pass nor here, and
+//! a causal block skips the keys that lie after it.
+
+use tensorjack::{DType, Result, Tensor};
+
+use super::{Backward, Call, joint, widen};
+
+/// The most bytes of scores in a block, unless one query alone has more.
+const BLOCK_BYTES: usize = 16 << 20;
+/// The most queries in a causal block. Smaller blocks skip more keys, and cost more launches.
+const CAUSAL_BLOCK: usize = 128;
+
+pub(super) fn rule(causal: bool, scale: f64, call: &Call<'_>) -> Option<Backward> {
+    let learns_mask = call.live.get(3) == Some(&true);
+    if learns_mask || call.inputs.iter().any(|input| input.numel() == 0) {
+        return None;
+    }
+    let (q, k, v, output) = (call.input(0), call.input(1), call.input(2), call.result());
+    let mask = call.inputs.get(3).cloned();
+    Some(joint(move |g, wanted| {
+        let attention = Attention {
+            q: q.get()?.mul(scale)?,
+            k: k.get()?,
+            v: v.get()?,
+            mask: mask.as_ref(),
+            causal,
+        };
+        let [mut by_q, by_k, by_v] = attention.gradients(&output.get()?, g)?;
+        by_q.mul_assign(scale)?;
+        Ok([Some(by_q), Some(by_k), Some(by_v), None]
+            .into_iter()
+            .take(wanted.len())
+            .collect())
+    }))
+}
+
+struct Attention<'a> {
+    /// Already scaled.
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Option<&'a Tensor>,
+    causal: bool,
+}
+
+impl Attention<'_> {
+    fn gradients(&self, output: &Tensor, g: &Tensor) -> Result<[Tensor; 3]> {
+        let [batch, heads, queries, width] = self.q.sizes()?;
+        let [_, key_heads, keys, _] = self.k.sizes()?;
+        let fitting = (BLOCK_BYTES / (batch * heads * keys * g.dtype().size())).max(1);
+        let block = if self.causal {
+            fitting.min(CAUSAL_BLOCK)
+        } else {
+            fitting
+        };
+        // Softmax's gradient needs the weighted mean of each query's gradients, which equals this.
+        let means = g.mul(output)?.sum([3], true)?;
+
+        let (mut by_q, mut by_k, mut by_v) = (
+            self.q.zeros_like()?,
+            self.k.zeros_like()?,
+            self.v.zeros_like()?,
+        );
+        for start in (0..queries).step_by(block) {
+            let length = block.min(queries - start);
+            let seen = if self.causal {
+                (start + length + keys).saturating_sub(queries)
+            } else {
+                keys
+            };
+            if seen == 0 {
+                continue;
+            }
+            // The queries that share a key head become rows of one matrix, so keys are never repeated.
+            let rows = |x: &Tensor| {
+                x.narrow(2, start, length)?.reshape([
+                    batch,
+                    key_heads,
+                    heads / key_heads * length,
+                    x.size(3)?,
+                ])
+            };
+            let (q, g) = (rows(&self.q)?, rows(g)?);
+            let (k, v) = (self.k.narrow(2, 0, seen)?, self.v.narrow(2, 0, seen)?);
+            let scores = q.matmul(&k.transpose(2, 3)?)?;
+            let weights = self
+                .weights(scores.reshape([batch, heads, length, seen])?, start)?
+                .reshape(scores.shape())?;
+            drop(scores);
+
+            let mut by_scores = g.matmul(&v.transpose(2, 3)?)?;
+            by_scores.sub_assign(&rows(&means)?)?;
+            by_scores.mul_assign(&weights)?;
+            by_q.slice_assign(
+                &by_scores
+                    .matmul(&k)?
+                    .reshape([batch, heads, length, width])?,
+                2,
+                start,
+            )?;
+            add_to_first_keys(&mut by_k, by_scores.transpose(2, 3)?.matmul(&q)?)?;
+            add_to_first_keys(&mut by_v, weights.transpose(2, 3)?.matmul(&g)?)?;
+        }
+        Ok([by_q, by_k, by_v])
+    }
+
+    /// The softmax of the masked scores of the queries from `start`, over the first keys.
+    fn weights(&self, mut scores: Tensor, start: usize) -> Result<Tensor> {
+        let [batch, heads, length, seen] = scores.sizes()?;
+        let (queries, keys) = (self.q.size(2)?, self.k.size(2)?);
+        if let Some(mask) = self.mask {
+            let mask = mask
+                .expand([batch, heads, queries, keys])?
+                .narrow(2, start, length)?
+                .narrow(3, 0, seen)?;
+            scores = match mask.dtype() {
+                DType::Bool => scores.masked_fill(&mask.logical_not()?, f64::NEG_INFINITY)?,
+                _ => scores.add(&widen(&mask)?)?,
+            };
+        }
+        if self.causal {
+            // The block's last query lines up with the last key that is seen.
+            let range =
+                |from: i64, to: usize| Tensor::arange(from, to, 1, DType::I32, scores.device());
+            let own_key = range(seen as i64 - length as i64, seen)?.unsqueeze(1)?;
+            scores = scores.masked_fill(&range(0, seen)?.gt(&own_key)?, f64::NEG_INFINITY)?;
+        }
+        let weights = scores.softmax(3)?;
+        if self.mask.is_none() && (!self.causal || seen >= length) {
+            return Ok(weights);
+        }
+        let blind = scores.amax([3], true)?.eq(f64::NEG_INFINITY)?;
+        weights.masked_fill(&blind, 0)
+    }
+}
+
+fn add_to_first_keys(total: &mut Tensor, mut part: Tensor) -> Result<()> {
+    part.add_assign(&total.narrow(2, 0, part.size(2)?)?)?;
+    total.slice_assign(&part, 2, 0)
+}

@@ -1,0 +1,60 @@
+//! Gradients of reductions and of sorting.
+
+use tensorjack::op::{ReduceOp, Reduction, ReductionOp};
+use tensorjack::{Result, Tensor};
+
+use super::{Backward, Call, pass, zeros};
+
+pub(super) fn composite(op: &ReductionOp, call: &Call<'_>) -> Option<Backward> {
+    let (kind, dims) = match op {
+        ReductionOp::Over { kind, dims } => (*kind, dims.clone()),
+        ReductionOp::TopK { dim, .. } => return Some(ordered(*dim, call)),
+        _ => return None,
+    };
+    Some(match kind {
+        Reduction::Sum => fold(ReduceOp::Sum, dims, call),
+        Reduction::Prod => fold(ReduceOp::Prod, dims, call),
+        Reduction::Amax => fold(ReduceOp::Max, dims, call),
+        Reduction::Amin => fold(ReduceOp::Min, dims, call),
+        Reduction::Mean => {
+            let from = call.shape(0);
+            let count: usize = dims.iter().map(|&dim| from[dim]).product();
+            call.single(move |g| g.div(count)?.expand(&from))
+        }
+        _ => return None,
+    })
+}
+
+pub(super) fn fold(op: ReduceOp, dims: Vec<usize>, call: &Call<'_>) -> Backward {
+    // To `sum` and the rest, no dims would mean all of them.
+    if dims.is_empty() {
+        return call.single(pass);
+    }
+    let (from, x, y) = (call.shape(0), call.input(0), call.result());
+    match op {
+        ReduceOp::Sum => call.single(move |g| g.expand(&from)),
+        ReduceOp::Prod => call.single(move |g| product_of_others(&x.get()?, &dims)?.mul(g)),
+        // Ties share the gradient.
+        ReduceOp::Max | ReduceOp::Min => call.single(move |g| {
+            let winners = x.get()?.eq(&y.get()?)?.cast(g.dtype())?;
+            winners.mul(&g.div(&winners.sum(&dims, true)?)?)
+        }),
+    }
+}
+
+/// For each element, the product of the others along `dims`, without dividing by a zero.
+fn product_of_others(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    let is_zero = x.eq(0)?;
+    let (nonzero, own_zeros) = (x.masked_fill(&is_zero, 1)?, is_zero.cast(x.dtype())?);
+    let another_is_zero = own_zeros.sum(dims, true)?.gt(&own_zeros)?;
+    nonzero
+        .prod(dims, true)?
+        .div(&nonzero)?
+        .masked_fill(&another_is_zero, 0)
+}
+
+/// The rule of an op that gives values and the positions along `dim` that they came from.
+pub(super) fn ordered(dim: usize, call: &Call<'_>) -> Backward {
+    let (from, positions) = (call.shape(0), call.results[1].clone());
+    call.single(move |g| zeros(&from, g)?.scatter(dim, &positions, g))
+}
