@@ -100,6 +100,12 @@ impl Array {
         )
     }
 
+    /// `length` elements along `dim`, from `start` on, `step` apart.
+    pub fn take(&self, dim: usize, start: usize, length: usize, step: usize) -> Self {
+        let source = |index: &[usize]| self.at(&with(index, dim, start + index[dim] * step));
+        Self::from_fn(self.dtype, &with(&self.shape, dim, length), source)
+    }
+
     pub fn reshaped(mut self, shape: &[usize]) -> Self {
         self.shape = shape.to_vec();
         self

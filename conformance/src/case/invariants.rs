@@ -27,7 +27,7 @@ pub(crate) fn check(
     device: &Device,
     buffers: &[Tensor],
     outputs: &[Array],
-) -> Result<Route, String> {
+) -> Result<Option<Route>, String> {
     let same = |context: &str, run: &dyn Fn() -> Result<Vec<Array>>| {
         let again = attempt(run).map_err(|stop| format!("{context}, {stop}"))?;
         case.outputs
@@ -51,17 +51,16 @@ pub(crate) fn check(
         case.run(&owned, &device.with_interceptor(watcher.clone()), None)
     })?;
     unchanged(case, &owned)?;
-    if watcher.declined() {
-        return Ok(Route::Decomposed);
-    }
+    let route = watcher.route();
 
-    if case.steps.len() == 1 && case.inputs.values().any(|input| input.view.is_none()) {
+    let has_dense_input = case.inputs.values().any(|input| input.view.is_none());
+    if route == Some(Route::Native) && case.steps.len() == 1 && has_dense_input {
         let donor = Device::new(Arc::new(Donor(device.backend().clone())));
         same("with operands free for reuse", &|| {
             case.run(&case.upload(&donor)?, &donor, None)
         })?;
     }
-    Ok(Route::Native)
+    Ok(route)
 }
 
 fn unchanged(case: &Script, buffers: &[Tensor]) -> Result<(), String> {
@@ -82,26 +81,40 @@ pub(crate) fn copy(x: &Tensor) -> Result<Tensor> {
     Ok(Tensor::apply(&Primitive::Copy.into(), &[x], x.device())?.remove(0))
 }
 
-/// Notes whether the backend declined an op.
+/// Notes how the backend runs the ops that it is offered.
 #[derive(Default)]
-pub(crate) struct Watcher(AtomicBool);
+pub(crate) struct Watcher {
+    took: AtomicBool,
+    declined: AtomicBool,
+}
 
 impl Watcher {
-    pub fn declined(&self) -> bool {
-        self.0.load(Relaxed)
+    /// `None` if no op needed the backend, as views and ops on empty tensors do not.
+    pub fn route(&self) -> Option<Route> {
+        let native = self.took.load(Relaxed).then_some(Route::Native);
+        if self.declined.load(Relaxed) {
+            Some(Route::Decomposed)
+        } else {
+            native
+        }
     }
 }
 
 impl Interceptor for Watcher {
     fn intercept(&self, call: Call<'_>) -> Result<Vec<Tensor>> {
-        // No backend is offered an empty tensor, which says nothing about its kernels.
         let mut sizes = call
             .inputs()
             .iter()
             .map(Tensor::numel)
             .chain(call.outputs().iter().map(Spec::numel));
-        self.0
-            .fetch_or(sizes.all(|size| size > 0) && call.is_declined(), Relaxed);
+        if !matches!(call.op(), Op::View(_)) && sizes.all(|size| size > 0) {
+            if call.is_declined() {
+                &self.declined
+            } else {
+                &self.took
+            }
+            .store(true, Relaxed);
+        }
         call.run()
     }
 }

@@ -1,0 +1,224 @@
+//! Convolution, pooling and batch norm.
+
+use std::cmp::Ordering;
+
+use super::bound::{Estimate, Precision, Sum};
+use super::elementwise::extreme;
+use crate::array::{Array, for_each_index};
+use crate::case::call::{Convolution, Pooling, Sizes};
+use crate::number::Number;
+
+/// A window sliding along one axis.
+#[derive(Clone, Copy)]
+struct Window {
+    input: usize,
+    kernel: usize,
+    stride: usize,
+    padding: usize,
+    dilation: usize,
+}
+
+impl Window {
+    /// One window for each of the two spatial axes.
+    fn pair(
+        x: &Array,
+        kernel: [usize; 2],
+        [stride, padding, dilation]: [[usize; 2]; 3],
+    ) -> [Self; 2] {
+        [0, 1].map(|i| Self {
+            input: x.shape[2 + i],
+            kernel: kernel[i],
+            stride: stride[i],
+            padding: padding[i],
+            dilation: dilation[i],
+        })
+    }
+
+    fn span(self) -> usize {
+        self.dilation * (self.kernel - 1) + 1
+    }
+
+    fn outputs(self, ceil_mode: bool) -> usize {
+        let slack = if ceil_mode { self.stride - 1 } else { 0 };
+        let steps = (self.input + 2 * self.padding + slack - self.span()) / self.stride;
+        // A window that starts in the trailing padding does not count.
+        if ceil_mode && steps * self.stride >= self.input + self.padding {
+            steps
+        } else {
+            steps + 1
+        }
+    }
+
+    /// The input position under a tap, unless that is padding.
+    fn source(self, output: usize, tap: usize) -> Option<usize> {
+        let padded = output * self.stride + tap * self.dilation;
+        padded.checked_sub(self.padding).filter(|&i| i < self.input)
+    }
+
+    /// The input position that a tap of a transposed convolution carries to `output`.
+    fn transposed_source(self, output: usize, tap: usize) -> Option<usize> {
+        let distance = (output + self.padding).checked_sub(tap * self.dilation)?;
+        Some(distance / self.stride).filter(|&i| distance % self.stride == 0 && i < self.input)
+    }
+}
+
+fn pairs([stride, padding, dilation]: [&Sizes; 3]) -> Result<[[usize; 2]; 3], String> {
+    Ok([stride.get()?, padding.get()?, dilation.get()?])
+}
+
+pub fn conv1d(
+    x: &Array,
+    weight: &Array,
+    bias: Option<&Array>,
+    conv: &Convolution,
+) -> Result<Estimate, String> {
+    let ([stride], [padding], [dilation]) = (
+        conv.stride.get()?,
+        conv.padding.get()?,
+        conv.dilation.get()?,
+    );
+    let as_column = |x: &Array| x.clone().reshaped(&[&x.shape[..], &[1]].concat());
+    let sizes = [[stride, 1], [padding, 0], [dilation, 1]];
+    let mut result = convolve(&as_column(x), &as_column(weight), bias, sizes, conv.groups);
+    result.exact.shape.pop();
+    Ok(result)
+}
+
+pub fn conv2d(
+    x: &Array,
+    weight: &Array,
+    bias: Option<&Array>,
+    conv: &Convolution,
+) -> Result<Estimate, String> {
+    Ok(convolve(
+        x,
+        weight,
+        bias,
+        pairs([&conv.stride, &conv.padding, &conv.dilation])?,
+        conv.groups,
+    ))
+}
+
+fn convolve(
+    x: &Array,
+    weight: &Array,
+    bias: Option<&Array>,
+    sizes: [[usize; 2]; 3],
+    groups: usize,
+) -> Estimate {
+    let [rows, columns] = Window::pair(x, [weight.shape[2], weight.shape[3]], sizes);
+    let shape = [
+        x.shape[0],
+        weight.shape[0],
+        rows.outputs(false),
+        columns.outputs(false),
+    ];
+    Estimate::from_fn(x.dtype, &shape, |at| {
+        let first_channel = at[1] / (weight.shape[0] / groups) * weight.shape[1];
+        let mut sum = Sum::of(bias.map(|bias| bias.get(at[1]).float()));
+        for_each_index(&weight.shape[1..], |tap| {
+            let input = match (rows.source(at[2], tap[1]), columns.source(at[3], tap[2])) {
+                (Some(row), Some(column)) => {
+                    x.at(&[at[0], first_channel + tap[0], row, column]).float()
+                }
+                _ => 0.0,
+            };
+            sum.add(input * weight.at(&[at[1], tap[0], tap[1], tap[2]]).float());
+        });
+        sum.estimate(Precision::of(x.dtype))
+    })
+}
+
+pub fn conv_transpose2d(
+    x: &Array,
+    weight: &Array,
+    bias: Option<&Array>,
+    conv: &Convolution,
+) -> Result<Estimate, String> {
+    let sizes = pairs([&conv.stride, &conv.padding, &conv.dilation])?;
+    let [rows, columns] = Window::pair(x, [weight.shape[2], weight.shape[3]], sizes);
+    let [more_rows, more_columns] = conv.output_padding.get()?;
+    let size = |w: Window, more: usize| (w.input - 1) * w.stride + w.span() + more - 2 * w.padding;
+    let (group_inputs, group_outputs) = (weight.shape[0] / conv.groups, weight.shape[1]);
+    let shape = [
+        x.shape[0],
+        group_outputs * conv.groups,
+        size(rows, more_rows),
+        size(columns, more_columns),
+    ];
+    Ok(Estimate::from_fn(x.dtype, &shape, |at| {
+        let mut sum = Sum::of(bias.map(|bias| bias.get(at[1]).float()));
+        for_each_index(&[group_inputs, rows.kernel, columns.kernel], |tap| {
+            let channel = at[1] / group_outputs * group_inputs + tap[0];
+            let source = rows
+                .transposed_source(at[2], tap[1])
+                .zip(columns.transposed_source(at[3], tap[2]));
+            if let Some((row, column)) = source {
+                let factor = weight
+                    .at(&[channel, at[1] % group_outputs, tap[1], tap[2]])
+                    .float();
+                sum.add(x.at(&[at[0], channel, row, column]).float() * factor);
+            }
+        });
+        sum.estimate(Precision::of(x.dtype))
+    }))
+}
+
+/// The windows of a pooling op, and the shape of its result.
+fn pool_windows(x: &Array, pool: &Pooling) -> Result<([Window; 2], [usize; 4]), String> {
+    let windows = Window::pair(
+        x,
+        pool.kernel_size.get()?,
+        pairs([pool.stride(), &pool.padding, &pool.dilation])?,
+    );
+    let [rows, columns] = windows.map(|window| window.outputs(pool.ceil_mode));
+    Ok((windows, [x.shape[0], x.shape[1], rows, columns]))
+}
+
+/// The elements under the window at `at`, padding left out.
+fn covered(x: &Array, [rows, columns]: [Window; 2], at: &[usize]) -> Vec<Number> {
+    let mut values = Vec::new();
+    for_each_index(&[rows.kernel, columns.kernel], |tap| {
+        let source = rows
+            .source(at[2], tap[0])
+            .zip(columns.source(at[3], tap[1]));
+        values.extend(source.map(|(row, column)| x.at(&[at[0], at[1], row, column])));
+    });
+    values
+}
+
+pub fn max_pool2d(x: &Array, pool: &Pooling) -> Result<Array, String> {
+    let (windows, shape) = pool_windows(x, pool)?;
+    Ok(Array::from_fn(x.dtype, &shape, |at| {
+        let greatest = covered(x, windows, at)
+            .into_iter()
+            .reduce(|a, b| extreme(a, b, Ordering::Greater));
+        greatest.unwrap_or(Number::Float(f64::NEG_INFINITY).cast(x.dtype))
+    }))
+}
+
+pub fn avg_pool2d(x: &Array, pool: &Pooling) -> Result<Estimate, String> {
+    let (windows, shape) = pool_windows(x, pool)?;
+    Ok(Estimate::from_fn(x.dtype, &shape, |at| {
+        let sum = Sum::of(covered(x, windows, at).into_iter().map(Number::float));
+        // What `ceil_mode` lets hang over the padding is never counted.
+        let padded =
+            |w: Window, output: usize| w.kernel.min(w.input + 2 * w.padding - output * w.stride);
+        let divisor = match pool.count_include_pad {
+            true => padded(windows[0], at[2]) * padded(windows[1], at[3]),
+            false => sum.terms,
+        };
+        sum.mean(divisor, Precision::of(x.dtype))
+    }))
+}
+
+pub fn batch_norm(x: &Array, statistics: [&Array; 4], eps: f64) -> Estimate {
+    let epsilon = Precision::of(x.dtype).epsilon();
+    Estimate::from_fn(x.dtype, &x.shape, |at| {
+        let [mean, variance, weight, bias] = statistics.map(|array| array.get(at[1]).float());
+        let (x, scale) = (x.at(at).float(), weight / (variance + eps).sqrt());
+        // Wide enough for a kernel that folds the statistics into one scale and one shift.
+        let magnitude = (x.abs() + mean.abs()) * scale.abs() + bias.abs();
+        ((x - mean) * scale + bias, 8.0 * epsilon * magnitude)
+    })
+}

@@ -1,0 +1,155 @@
+//! The report as one page: a matrix of op, dtype and device.
+
+use std::fmt;
+
+use tensorjack::DType;
+
+use super::{Escaped, Record, Report, Tally, Verdict};
+
+const KEY: &str = r#"<p>Each number is the worst error as a share of its bound: 0 is correctly rounded, and over 1 fails.
+Hover over a cell for its counts. An op does not take the dtypes left blank.</p>
+<p><span class="key native">native</span> <span class="key decomposed">decomposed</span>
+<span class="key mixed">some of each</span> <span class="key unsupported">n/a: unsupported</span>
+<span class="key failed">failed</span></p>"#;
+
+pub(super) struct Page<'a>(pub &'a [Report]);
+
+impl fmt::Display for Page<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            r#"<!doctype html><html lang="en"><head><meta charset="utf-8">"#
+        )?;
+        writeln!(
+            f,
+            r#"<meta name="viewport" content="width=device-width"><title>tensorjack conformance</title>"#
+        )?;
+        writeln!(
+            f,
+            "<style>{}</style></head><body><h1>tensorjack conformance</h1><ul>",
+            include_str!("page.css")
+        )?;
+        for report in self.0 {
+            let (device, description) = (
+                Escaped(&report.device),
+                Escaped(report.device.description()),
+            );
+            writeln!(
+                f,
+                "<li><b>{device}</b> {description}: {}</li>",
+                Tally::of(&report.records)
+            )?;
+        }
+        writeln!(f, "</ul>{KEY}")?;
+        self.matrix(f)?;
+        for (device, report) in self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, report)| report.failures().next().is_some())
+        {
+            writeln!(f, "<h2>Failures on {}</h2>", Escaped(&report.device))?;
+            for failure in report.failures() {
+                writeln!(
+                    f,
+                    r#"<pre id="{device}/{}">{}</pre>"#,
+                    Escaped(failure.name()),
+                    Escaped(failure)
+                )?;
+            }
+        }
+        writeln!(f, "</body></html>")
+    }
+}
+
+impl Page<'_> {
+    fn matrix(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let columns = DType::ALL.len();
+        write!(f, r#"<table><thead><tr><th rowspan="2"></th>"#)?;
+        for report in self.0 {
+            write!(
+                f,
+                r#"<th colspan="{columns}">{}</th>"#,
+                Escaped(&report.device)
+            )?;
+        }
+        let dtypes: String = DType::ALL
+            .iter()
+            .map(|dtype| format!("<th>{dtype}</th>"))
+            .collect();
+        writeln!(
+            f,
+            "</tr><tr>{}</tr></thead><tbody>",
+            dtypes.repeat(self.0.len())
+        )?;
+        // A run that stopped early has only the first of the ops.
+        let longest = self.0.iter().max_by_key(|report| report.records.len());
+        let mut family = "";
+        for first in longest
+            .into_iter()
+            .flat_map(Report::ops)
+            .map(|records| &records[0])
+        {
+            if first.family() != family {
+                family = first.family();
+                writeln!(f, r#"<tr><th class="family">{family}</th></tr>"#)?;
+            }
+            write!(f, "<tr><th>{}</th>", first.op)?;
+            for (device, report) in self.0.iter().enumerate() {
+                let records = report
+                    .ops()
+                    .find(|records| records[0].op == first.op)
+                    .unwrap_or_default();
+                match first.dtype {
+                    Some(_) => DType::ALL
+                        .iter()
+                        .try_for_each(|&dtype| cell(f, device, records, Some(dtype)))?,
+                    None => cell(f, device, records, None)?,
+                }
+            }
+            writeln!(f, "</tr>")?;
+        }
+        writeln!(f, "</tbody></table>")
+    }
+}
+
+/// With no dtype, the cell is a contract's, and spans the device's columns.
+fn cell(
+    f: &mut fmt::Formatter<'_>,
+    device: usize,
+    records: &[Record],
+    dtype: Option<DType>,
+) -> fmt::Result {
+    let tally = Tally::of_dtype(records, dtype);
+    let failed = records
+        .iter()
+        .find(|record| record.dtype == dtype && matches!(record.verdict, Verdict::Failed(_)));
+    let (class, text) = match failed {
+        Some(record) => (
+            "failed",
+            format!(
+                r##"<a href="#{device}/{}">&#10007; {}</a>"##,
+                Escaped(&record.name),
+                tally.failed
+            ),
+        ),
+        None if tally.total() == 0 => ("", String::new()),
+        None if tally.passed == 0 => ("unsupported", "n/a".into()),
+        None if dtype.is_none() => ("passed", "kept".into()),
+        None if tally.worst_share == 0.0 => (tally.route().unwrap_or("passed"), "0".into()),
+        None => (
+            tally.route().unwrap_or("passed"),
+            format!("{:.2}", tally.worst_share),
+        ),
+    };
+    let first = if dtype.is_none_or(|dtype| dtype == DType::ALL[0]) {
+        " first"
+    } else {
+        ""
+    };
+    let span = if dtype.is_none() { DType::ALL.len() } else { 1 };
+    write!(
+        f,
+        r#"<td class="{class}{first}" colspan="{span}" title="{tally}">{text}</td>"#
+    )
+}

@@ -1,0 +1,220 @@
+//! What a run of the suite found, and the forms that it is shown in.
+
+mod failure;
+mod html;
+mod junit;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use tensorjack::DType;
+use tensorjack::backend::DeviceInfo;
+
+pub use self::failure::Failure;
+use crate::Error;
+use crate::case::invariants::Route;
+use crate::files::write_atomically;
+
+/// The results of the suite on one device.
+///
+/// It prints as a table followed by the failures, and serializes as a summary of the same.
+#[derive(Debug)]
+pub struct Report {
+    device: DeviceInfo,
+    records: Vec<Record>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Record {
+    pub name: String,
+    pub op: &'static str,
+    pub dtype: Option<DType>,
+    pub verdict: Verdict,
+    pub time: Duration,
+}
+
+#[derive(Debug)]
+pub(crate) enum Verdict {
+    /// `share` is the worst error as a share of its bound.
+    Passed {
+        share: f64,
+        route: Option<Route>,
+    },
+    Failed(Box<Failure>),
+    Unsupported(String),
+}
+
+impl Report {
+    pub(crate) fn new(device: DeviceInfo, records: Vec<Record>) -> Self {
+        Self { device, records }
+    }
+
+    /// How many cases passed.
+    pub fn passed(&self) -> usize {
+        Tally::of(&self.records).passed
+    }
+
+    /// How many cases need an optional dtype or feature that the device does not have.
+    pub fn unsupported(&self) -> usize {
+        Tally::of(&self.records).unsupported
+    }
+
+    /// The cases that failed.
+    pub fn failures(&self) -> impl Iterator<Item = &Failure> {
+        self.records
+            .iter()
+            .filter_map(|record| match &record.verdict {
+                Verdict::Failed(failure) => Some(&**failure),
+                _ => None,
+            })
+    }
+
+    /// Writes one self-contained page with a matrix of op, dtype and device.
+    pub fn save_html(reports: &[Self], path: impl AsRef<Path>) -> Result<(), Error> {
+        write_atomically(path.as_ref(), |file| {
+            write!(file, "{}", html::Page(reports))
+        })
+    }
+
+    /// Writes JUnit XML, with a test suite for each device.
+    pub fn save_junit(reports: &[Self], path: impl AsRef<Path>) -> Result<(), Error> {
+        write_atomically(path.as_ref(), |file| {
+            write!(file, "{}", junit::Suites(reports))
+        })
+    }
+
+    /// The records of each op, which are adjacent.
+    fn ops(&self) -> impl Iterator<Item = &[Record]> {
+        self.records.chunk_by(|a, b| a.op == b.op)
+    }
+
+    fn seconds(&self) -> f64 {
+        self.records
+            .iter()
+            .map(|record| record.time.as_secs_f64())
+            .sum()
+    }
+}
+
+impl Record {
+    fn family(&self) -> &str {
+        self.name.split('/').next().unwrap_or_default()
+    }
+}
+
+/// Counts over some records.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    passed: usize,
+    failed: usize,
+    unsupported: usize,
+    native: usize,
+    decomposed: usize,
+    worst_share: f64,
+}
+
+impl Tally {
+    fn of<'a>(records: impl IntoIterator<Item = &'a Record>) -> Self {
+        let mut tally = Self::default();
+        for record in records {
+            match record.verdict {
+                Verdict::Passed { share, route } => {
+                    tally.passed += 1;
+                    tally.native += usize::from(route == Some(Route::Native));
+                    tally.decomposed += usize::from(route == Some(Route::Decomposed));
+                    tally.worst_share = tally.worst_share.max(share);
+                }
+                Verdict::Failed(_) => tally.failed += 1,
+                Verdict::Unsupported(_) => tally.unsupported += 1,
+            }
+        }
+        tally
+    }
+
+    fn of_dtype(records: &[Record], dtype: Option<DType>) -> Self {
+        Self::of(records.iter().filter(|record| record.dtype == dtype))
+    }
+
+    fn total(self) -> usize {
+        self.passed + self.failed + self.unsupported
+    }
+
+    /// How the backend ran these cases, if that is known.
+    fn route(self) -> Option<&'static str> {
+        match (self.native, self.decomposed) {
+            (0, 0) => None,
+            (_, 0) => Some("native"),
+            (0, _) => Some("decomposed"),
+            _ => Some("mixed"),
+        }
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} passed, {} failed, {} unsupported",
+            self.passed, self.failed, self.unsupported
+        )
+    }
+}
+
+impl Serialize for Report {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let cell = |records: &[Record]| {
+            let tally = Tally::of(records);
+            json!({
+                "op": records[0].op,
+                "dtype": records[0].dtype,
+                "passed": tally.passed,
+                "failed": tally.failed,
+                "unsupported": tally.unsupported,
+                "route": tally.route(),
+                "worst_share": tally.worst_share,
+            })
+        };
+        let cells = self
+            .records
+            .chunk_by(|a, b| (a.op, a.dtype) == (b.op, b.dtype))
+            .map(cell);
+        let tally = Tally::of(&self.records);
+        let summary = json!({
+            "name": self.device.backend(),
+            "device": self.device.to_string(),
+            "description": self.device.description(),
+            "passed": tally.passed,
+            "failed": tally.failed,
+            "unsupported": tally.unsupported,
+            "seconds": self.seconds(),
+            "failures": self.failures().map(Failure::to_json).collect::<Vec<_>>(),
+            "cells": cells.collect::<Vec<_>>(),
+        });
+        summary.serialize(serializer)
+    }
+}
+
+/// Text that stays text inside HTML or XML, in an element or in a quoted attribute.
+pub(crate) struct Escaped<T>(pub T);
+
+impl<T: fmt::Display> fmt::Display for Escaped<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0
+            .to_string()
+            .chars()
+            .try_for_each(|character| match character {
+                '<' | '>' | '&' | '"' | '\'' | '\n' | '\t' => {
+                    write!(f, "&#{};", u32::from(character))
+                }
+                // XML has no way to write these.
+                '\0'..' ' | '\u{fffe}' | '\u{ffff}' => f.write_str("\u{fffd}"),
+                _ => write!(f, "{character}"),
+            })
+    }
+}

@@ -1,0 +1,65 @@
+//! The report as a terminal shows it.
+
+use std::fmt;
+
+use super::{Record, Report, Tally};
+
+/// Failures listed beyond those that were shrunk.
+const MAX_LISTED: usize = 40;
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} {}", self.device, self.device.description())?;
+        writeln!(
+            f,
+            "family       passed  failed  unsupported  native ops  decomposed  mixed  worst error/bound"
+        )?;
+        for family in self.records.chunk_by(|a, b| a.family() == b.family()) {
+            let Tally {
+                passed,
+                failed,
+                unsupported,
+                ..
+            } = Tally::of(family);
+            let ops: Vec<_> = family
+                .chunk_by(|a, b| a.op == b.op)
+                .map(|op: &[Record]| (op[0].op, Tally::of(op)))
+                .collect();
+            let [native, decomposed, mixed] = ["native", "decomposed", "mixed"].map(|route| {
+                ops.iter()
+                    .filter(|(_, tally)| tally.route() == Some(route))
+                    .count()
+            });
+            write!(
+                f,
+                "{:<12}{passed:>7}{failed:>8}{unsupported:>13}{native:>12}{decomposed:>12}{mixed:>7}",
+                family[0].family()
+            )?;
+            match ops
+                .iter()
+                .max_by(|a, b| a.1.worst_share.total_cmp(&b.1.worst_share))
+            {
+                Some((op, tally)) if tally.worst_share > 0.0 => {
+                    writeln!(f, "  {:.2} ({op})", tally.worst_share)?
+                }
+                _ => writeln!(f)?,
+            }
+        }
+        let (shrunk, others): (Vec<_>, Vec<_>) = self
+            .failures()
+            .partition(|failure| failure.case().is_some());
+        for failure in shrunk.iter().chain(others.iter().take(MAX_LISTED)) {
+            writeln!(f, "FAIL {failure}")?;
+        }
+        if others.len() > MAX_LISTED {
+            writeln!(f, "and {} more failures", others.len() - MAX_LISTED)?;
+        }
+        write!(
+            f,
+            "{}: {} in {:.1} s",
+            self.device,
+            Tally::of(&self.records),
+            self.seconds()
+        )
+    }
+}

@@ -1,0 +1,231 @@
+//! The suite: seeded cases, judged by the oracle, and contracts.
+
+mod catalog;
+mod chains;
+mod contracts;
+mod judge;
+mod layout;
+mod shrink;
+#[cfg(test)]
+mod tests;
+pub(crate) mod values;
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::{PoisonError, RwLock};
+use std::time::Instant;
+
+use tensorjack::{DType, Device};
+
+use self::contracts::Contract;
+pub(crate) use self::layout::Layout;
+use crate::case::Script;
+use crate::case::run::attempt;
+use crate::report::{Failure, Record, Report, Verdict};
+
+/// The most failures that one run shrinks and saves: a badly broken backend has thousands.
+const MAX_SHRUNK: usize = 25;
+
+/// Contracts watch a device's counters and errors, so no case may run beside one.
+static QUIET: RwLock<()> = RwLock::new(());
+
+/// A choice of cases to run on a device.
+///
+/// A case's name is `family/op/dtype/layout/detail`, and always stands for the same values.
+#[derive(Clone, Debug, Default)]
+pub struct Suite {
+    filter: String,
+    fail_fast: bool,
+    failure_folder: Option<PathBuf>,
+}
+
+/// A case before its values are made, which is most of its cost.
+struct Plan<'a> {
+    name: String,
+    op: &'static str,
+    /// A contract has none.
+    dtype: Option<DType>,
+    kind: Kind<'a>,
+}
+
+enum Kind<'a> {
+    Case(&'a dyn Fn(&str) -> Script),
+    Contract(Contract),
+}
+
+impl Suite {
+    /// Every case.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only the cases whose names contain `text`, such as `/matmul/` or `/bf16/offset/`.
+    #[must_use]
+    pub fn with_filter(self, text: impl Into<String>) -> Self {
+        Self {
+            filter: text.into(),
+            ..self
+        }
+    }
+
+    /// Whether to stop at the first failure.
+    #[must_use]
+    pub fn with_fail_fast(self, fail_fast: bool) -> Self {
+        Self { fail_fast, ..self }
+    }
+
+    /// Saves each shrunk failure as a case file in `folder`, which is made when first needed.
+    #[must_use]
+    pub fn with_failure_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            failure_folder: Some(folder.into()),
+            ..self
+        }
+    }
+
+    /// The names of the chosen cases, in the order in which they run.
+    pub fn names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        self.for_each(|plan| {
+            names.push(plan.name);
+            ControlFlow::Continue(())
+        });
+        names
+    }
+
+    /// Runs and judges the cases. A backend's error or panic fails one case, and the run goes on.
+    pub fn run(&self, device: &Device) -> Report {
+        self.run_with_progress(device, &mut |_| {})
+    }
+
+    /// As [`run`](Self::run), calling `starting` with each case's name before it runs.
+    pub fn run_with_progress(&self, device: &Device, starting: &mut dyn FnMut(&str)) -> Report {
+        let (mut records, mut shrunk_ops) = (Vec::new(), BTreeSet::new());
+        self.for_each(
+            |Plan {
+                 name,
+                 op,
+                 dtype,
+                 kind,
+             }| {
+                starting(&name);
+                let start = Instant::now();
+                let verdict = match kind {
+                    Kind::Contract(contract) => {
+                        let _alone = QUIET.write().unwrap_or_else(PoisonError::into_inner);
+                        contracts::judge(&name, contract, device)
+                    }
+                    Kind::Case(build) => {
+                        let _among_cases = QUIET.read().unwrap_or_else(PoisonError::into_inner);
+                        let case = build(&name);
+                        judge::judge(&case, device).unwrap_or_else(|fault| {
+                            let mut failure = Failure::new(&name, &fault.message);
+                            if shrunk_ops.len() < MAX_SHRUNK && shrunk_ops.insert(op) {
+                                let (case, fault) = shrink::shrink(case, fault, device);
+                                failure.attach(judge::with_answers(case), &fault.message);
+                            }
+                            if let Some(folder) = &self.failure_folder {
+                                failure.save(folder, device.info());
+                            }
+                            Verdict::Failed(Box::new(failure))
+                        })
+                    }
+                };
+                let stop = self.fail_fast && matches!(verdict, Verdict::Failed(_));
+                records.push(Record {
+                    name,
+                    op,
+                    dtype,
+                    verdict,
+                    time: start.elapsed(),
+                });
+                if stop {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
+            },
+        );
+        Report::new(device.info().clone(), records)
+    }
+
+    /// Runs the ops of each case once and judges nothing, for a device that only records or
+    /// compiles what it is asked to launch. Gives the name and message of each unexpected error.
+    pub fn launch(&self, device: &Device) -> Vec<(String, String)> {
+        let mut errors = Vec::new();
+        self.for_each(|plan| {
+            if let Kind::Case(build) = plan.kind {
+                let case = build(&plan.name);
+                let stop = attempt(|| case.run(&case.upload(device)?, device, None)).err();
+                let unexpected = |stop: &_| {
+                    case.expect_error.is_none() && !judge::is_excused(&case, stop, device)
+                };
+                errors.extend(
+                    stop.filter(unexpected)
+                        .map(|stop| (plan.name, stop.to_string())),
+                );
+            }
+            ControlFlow::Continue(())
+        });
+        errors
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(Plan<'_>) -> ControlFlow<()>) {
+        let _ = plan_all(&mut |plan| match plan.name.contains(&self.filter) {
+            true => visit(plan),
+            false => ControlFlow::Continue(()),
+        });
+    }
+}
+
+fn plan_all(visit: &mut dyn FnMut(Plan<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
+    let mut case =
+        |family: &str, op, dtype, layout: Layout, detail: &str, build: &dyn Fn(&str) -> Script| {
+            let name = format!("{family}/{op}/{dtype}/{}/{detail}", layout.name());
+            visit(Plan {
+                name,
+                op,
+                dtype: Some(dtype),
+                kind: Kind::Case(build),
+            })
+        };
+    for (family, entries) in catalog::families() {
+        for catalog::Entry { op, dtypes, forms } in entries {
+            for (&dtype, form) in dtypes
+                .iter()
+                .flat_map(|dtype| forms.iter().map(move |form| (dtype, form)))
+            {
+                for layout in form.layouts(dtype, dtypes) {
+                    case(family, op, dtype, layout, &form.label, &|name| {
+                        form.case(name, op, dtype, layout)
+                    })?;
+                }
+            }
+        }
+    }
+    for &dtype in catalog::FLOATS {
+        for (layout, seed) in Layout::UNIFORM
+            .iter()
+            .flat_map(|&layout| (0..chains::PER_LAYOUT).map(move |seed| (layout, seed)))
+        {
+            case(
+                "fusion",
+                "chain",
+                dtype,
+                layout,
+                &seed.to_string(),
+                &|name| chains::chain(name, dtype, layout),
+            )?;
+        }
+    }
+    for &(op, contract) in contracts::ALL {
+        visit(Plan {
+            name: format!("contracts/{op}"),
+            op,
+            dtype: None,
+            kind: Kind::Contract(contract),
+        })?;
+    }
+    ControlFlow::Continue(())
+}

@@ -1,0 +1,160 @@
+//! Seeded values for the inputs of cases.
+
+use tensorjack::DType;
+use tensorjack::quant::QuantFormat;
+
+use crate::array::{Array, count};
+use crate::number::{FloatFormat, Number, integer_range};
+
+/// SplitMix64. It is written out because a case's name must mean the same values in every release.
+pub(crate) struct Rng(u64);
+
+impl Rng {
+    pub fn from_name(name: &str) -> Self {
+        let hash = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        Self(name.bytes().fold(0xcbf2_9ce4_8422_2325, hash))
+    }
+
+    pub fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ z >> 31
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.bits() % limit as u64) as usize
+    }
+
+    pub fn between(&mut self, low: f64, high: f64) -> f64 {
+        low + (high - low) * (self.bits() >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// Of either sign, with a logarithm that is uniform between those of the limits.
+    fn magnitude(&mut self, low: f64, high: f64) -> f64 {
+        self.pick(&[-1.0, 1.0]) * libm::exp(self.between(libm::log(low), libm::log(high)))
+    }
+}
+
+/// How many values [`Fill::Special`] cycles through.
+pub(crate) const SPECIALS: usize = 19;
+
+/// The kind of values in an input.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fill {
+    /// Floats within ±4, and integers within ±100.
+    Ordinary,
+    /// From the first limit up to the second, which integers never reach.
+    Between(f64, f64),
+    /// Large, but with finite squares in the accumulator. Integers take their whole range.
+    Huge,
+    /// Small, but with normal squares in the accumulator.
+    Tiny,
+    /// Every magnitude that the dtype holds, except those that a backend may flush.
+    Wide,
+    /// A few whole numbers and halves, repeated.
+    Ties,
+    /// NaN, the infinities, both zeros and the ends of the range, or their like for integers.
+    Special,
+    /// Ordinary values, with one in `.1` replaced by one of these.
+    Sprinkled(&'static [f64], usize),
+    /// These values, over and over.
+    Cycle(&'static [f64]),
+    /// The bytes of packed blocks: random, but with finite scales.
+    Blocks(QuantFormat),
+}
+
+impl Fill {
+    /// Valid indices into a dim of this size.
+    pub fn below(size: usize) -> Self {
+        Self::Between(0.0, size as f64)
+    }
+
+    pub fn array(self, dtype: DType, shape: &[usize], rng: &mut Rng) -> Array {
+        let values = (0..count(shape)).map(|position| match FloatFormat::of(dtype) {
+            Some(format) => Number::Float(format.round(self.float(format, position, rng))),
+            None => Number::Int(self.integer(dtype, position, rng)).cast(dtype),
+        });
+        Array::new(dtype, shape, values)
+    }
+
+    fn float(self, format: FloatFormat, position: usize, rng: &mut Rng) -> f64 {
+        let (max, is_f16) = (format.max(), format == FloatFormat::F16);
+        let least = if is_f16 {
+            format.ulp(0.0)
+        } else {
+            format.min_normal()
+        };
+        match self {
+            Self::Between(low, high) => rng.between(low, high),
+            Self::Huge if is_f16 => rng.magnitude(1e3, 6e4),
+            Self::Huge => rng.magnitude(libm::pow(max, 0.4), libm::pow(max, 0.44)),
+            Self::Tiny if is_f16 => rng.magnitude(least, 1e-3),
+            Self::Tiny => rng.magnitude(libm::pow(max, -0.44), libm::pow(max, -0.4)),
+            Self::Wide => rng.magnitude(2.0 * least, max / 2.0),
+            Self::Ties => (rng.below(11) as f64 - 5.0) / 2.0,
+            Self::Special => {
+                let magnitudes = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, least, max, f64::INFINITY];
+                let (pair, sign) = (
+                    position % SPECIALS / 2,
+                    [1.0, -1.0][position % SPECIALS % 2],
+                );
+                magnitudes
+                    .get(pair)
+                    .map_or(f64::NAN, |magnitude| sign * magnitude)
+            }
+            Self::Sprinkled(values, period) if rng.below(period) == 0 => rng.pick(values),
+            Self::Cycle(values) => values[position % values.len()],
+            Self::Ordinary | Self::Sprinkled(..) | Self::Blocks(_) => rng.between(-4.0, 4.0),
+        }
+    }
+
+    fn integer(self, dtype: DType, position: usize, rng: &mut Rng) -> i64 {
+        let (min, max) = integer_range(dtype);
+        let within = |low: i64, high: i64, rng: &mut Rng| {
+            let (low, high) = (low.clamp(min, max), high.clamp(min, max));
+            low + rng.below((high - low + 1) as usize) as i64
+        };
+        match self {
+            Self::Cycle(values) => values[position % values.len()] as i64,
+            Self::Sprinkled(values, period) if rng.below(period) == 0 => rng.pick(values) as i64,
+            _ if dtype == DType::Bool => within(0, 1, rng),
+            Self::Between(low, high) => within(low.ceil() as i64, high.ceil() as i64 - 1, rng),
+            Self::Blocks(format) => block_byte(format, position % format.block_bytes(), rng).into(),
+            Self::Huge => rng.bits() as i64,
+            Self::Wide => rng.bits() as i64 >> rng.below(64),
+            Self::Ties | Self::Tiny => within(-2, 2, rng),
+            Self::Special => {
+                let small = [0, 1, -1, 2, -2, 3, 7, -7, 8, 31, 32, 63, 64, (1 << 24) + 1];
+                let ends = [min, min + 1, max / 2 + 1, max - 1, max];
+                small
+                    .into_iter()
+                    .chain(ends)
+                    .nth(position % SPECIALS)
+                    .unwrap_or(0)
+            }
+            Self::Ordinary | Self::Sprinkled(..) => within(-100, 100, rng),
+        }
+    }
+}
+
+fn block_byte(format: QuantFormat, place: usize, rng: &mut Rng) -> u8 {
+    use QuantFormat::{Nf4, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
+    let byte = rng.bits() as u8;
+    match (format, place) {
+        // The top byte of an f32: a scale from 1/128 to 2.
+        (Nf4, 3) => 0x3c | byte & 0x03,
+        // The top byte of an f16: a scale of either sign, mostly near 1/64, and at times subnormal.
+        (Q8_0 | Q4_0 | Q5_0, 1) | (Q4_1 | Q5_1 | Q4_K | Q5_K, 1 | 3) | (Q6_K, 209) => {
+            match rng.below(8) {
+                0 => byte & 0x83,
+                _ => 0x20 | byte & 0x8f,
+            }
+        }
+        _ => byte,
+    }
+}
