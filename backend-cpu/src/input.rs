@@ -1,0 +1,258 @@
+//! Reading an operand in row-major order, whatever its strides and dtype.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use fearless_simd::Level;
+use smallvec::SmallVec;
+use tensorjack::backend::Operand;
+use tensorjack::{CoreError, DType, Layout, Result};
+
+use crate::convert::{Wide, with_bits};
+use crate::storage::{Bytes, Storage};
+
+/// A layout with its size-1 dims dropped and its evenly spaced neighbours merged.
+pub(crate) struct Walk {
+    /// `(size, stride)`, innermost first, and never empty.
+    dims: SmallVec<[(usize, usize); 3]>,
+    offset: usize,
+}
+
+impl Walk {
+    #[inline]
+    pub(crate) fn new(
+        dims: impl DoubleEndedIterator<Item = (usize, usize)>,
+        offset: usize,
+    ) -> Self {
+        let mut merged = SmallVec::<[(usize, usize); 3]>::new();
+        for (size, stride) in dims.rev().filter(|&(size, _)| size != 1) {
+            match merged.last_mut() {
+                Some((inner, step)) if *inner * *step == stride => *inner *= size,
+                _ => merged.push((size, stride)),
+            }
+        }
+        if merged.is_empty() {
+            merged.push((1, 1));
+        }
+        Self {
+            dims: merged,
+            offset,
+        }
+    }
+
+    /// `(size, stride)` of each merged dim, innermost first.
+    pub(crate) fn dims(&self) -> &[(usize, usize)] {
+        &self.dims
+    }
+
+    /// Where the element at a row-major position lies.
+    #[inline]
+    pub(crate) fn locate(&self, mut position: usize) -> usize {
+        let last = self.dims.len() - 1;
+        let mut at = self.offset;
+        for &(size, stride) in &self.dims[..last] {
+            at += position % size * stride;
+            position /= size;
+        }
+        at + position * self.dims[last].1
+    }
+
+    /// Calls `visit(done, at, count)` for each innermost run among `len` elements from `start`.
+    #[inline(always)]
+    pub(crate) fn runs(
+        &self,
+        start: usize,
+        len: usize,
+        mut visit: impl FnMut(usize, usize, usize),
+    ) {
+        let (size, stride) = self.dims[0];
+        let (rows, row_stride) = self.dims.get(1).copied().unwrap_or((1, 0));
+        let mut done = 0;
+        while done < len {
+            // Only the two innermost dims are stepped; dividing again for the rest is rare.
+            let position = start + done;
+            let mut column = position % size;
+            let mut row_start = self.locate(position - column);
+            for _ in position / size % rows..rows {
+                let count = (size - column).min(len - done);
+                visit(done, row_start + column * stride, count);
+                (done, column, row_start) = (done + count, 0, row_start + row_stride);
+                if done == len {
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Copies the elements from row-major position `start` until `out` is full.
+    pub(crate) fn gather<T: Copy>(&self, from: &[T], start: usize, out: &mut [T]) {
+        let stride = self.dims[0].1;
+        self.runs(start, out.len(), |done, at, count| {
+            copy_run(&from[at..], stride, &mut out[done..done + count])
+        });
+    }
+}
+
+/// Fills `out` with elements of `from` that are `stride` apart.
+#[inline(always)]
+pub(crate) fn copy_run<T: Copy>(from: &[T], stride: usize, out: &mut [T]) {
+    match stride {
+        0 => out.fill(from[0]),
+        1 => out.copy_from_slice(&from[..out.len()]),
+        _ => out
+            .iter_mut()
+            .zip(from.chunks(stride))
+            .for_each(|(out, from)| *out = from[0]),
+    }
+}
+
+/// An operand, checked against its buffer and open for reading.
+pub(crate) struct Input<'a> {
+    bytes: Bytes<'a>,
+    pub(crate) layout: &'a Layout,
+    pub(crate) dtype: DType,
+    pub(crate) walk: Walk,
+}
+
+/// Room for elements that cannot be read in place. It allocates on first use.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    stored: Vec<u64>,
+    wide: Vec<u64>,
+}
+
+/// `len` values of `T` in `words`, which grows if it must.
+#[inline]
+fn room<T: Pod>(words: &mut Vec<u64>, len: usize) -> &mut [T] {
+    let needed = (len * size_of::<T>()).div_ceil(size_of::<u64>());
+    if words.len() < needed {
+        words.resize(needed, 0);
+    }
+    &mut cast_slice_mut(words)[..len]
+}
+
+impl<'a> Input<'a> {
+    #[inline]
+    pub(crate) fn new(operand: &'a Operand) -> Result<Self> {
+        let (bytes, layout, dtype) = (
+            operand.buffer().get::<Storage>()?.bytes(),
+            operand.layout(),
+            operand.dtype(),
+        );
+        if layout.end() > bytes.len() / dtype.size() {
+            return Err(CoreError::kernel(format!(
+                "{layout:?} of {dtype} does not fit a buffer of {} bytes",
+                bytes.len()
+            )));
+        }
+        Ok(Self {
+            bytes,
+            layout,
+            dtype,
+            walk: Walk::new(layout.dims(), layout.offset()),
+        })
+    }
+
+    pub(crate) fn shape(&self) -> &'a [usize] {
+        self.layout.shape()
+    }
+
+    /// The whole buffer, as elements of the dtype's size.
+    #[inline]
+    pub(crate) fn all<T: Pod>(&self) -> &[T] {
+        cast_slice(&self.bytes)
+    }
+
+    /// `len` elements from row-major position `start`, as they are stored.
+    #[inline]
+    pub(crate) fn stored<'s>(
+        &'s self,
+        start: usize,
+        len: usize,
+        scratch: &'s mut Scratch,
+    ) -> &'s [u8] {
+        self.stored_in(start, len, &mut scratch.stored)
+    }
+
+    #[inline]
+    fn stored_in<'s>(&'s self, start: usize, len: usize, words: &'s mut Vec<u64>) -> &'s [u8] {
+        let ((run, stride), size) = (self.walk.dims[0], self.dtype.size());
+        if stride == 1 && (self.walk.dims.len() == 1 || start % run + len <= run) {
+            return &self.bytes[self.walk.locate(start) * size..][..len * size];
+        }
+        let bytes = room(words, len * size);
+        with_bits!(self.dtype, Bits => self.walk.gather::<Bits>(self.all(), start, cast_slice_mut(bytes)));
+        bytes
+    }
+
+    /// `len` elements from row-major position `start`, in the type that they compute in.
+    #[inline]
+    pub(crate) fn read<'s, W: Wide>(
+        &'s self,
+        level: Level,
+        start: usize,
+        len: usize,
+        scratch: &'s mut Scratch,
+    ) -> &'s [W] {
+        let bytes = self.stored_in(start, len, &mut scratch.stored);
+        if self.dtype == W::DTYPE {
+            return cast_slice(bytes);
+        }
+        let values = room(&mut scratch.wide, len);
+        W::load(level, self.dtype, bytes, values);
+        values
+    }
+
+    /// `len` floats that lie `stride` apart from position `at` in the buffer.
+    #[inline]
+    pub(crate) fn line<'s>(
+        &'s self,
+        level: Level,
+        at: usize,
+        stride: usize,
+        len: usize,
+        scratch: &'s mut Scratch,
+    ) -> &'s [f32] {
+        let size = self.dtype.size();
+        let bytes = if stride == 1 {
+            &self.bytes[at * size..][..len * size]
+        } else {
+            let bytes = room(&mut scratch.stored, len * size);
+            with_bits!(self.dtype, Bits => copy_run::<Bits>(&self.all()[at..], stride, cast_slice_mut(bytes)));
+            bytes
+        };
+        if self.dtype == DType::F32 {
+            return cast_slice(bytes);
+        }
+        let values = room(&mut scratch.wide, len);
+        f32::load(level, self.dtype, bytes, values);
+        values
+    }
+}
+
+impl Scratch {
+    /// `len` values to compute into.
+    #[inline]
+    pub(crate) fn values<W: Pod>(&mut self, len: usize) -> &mut [W] {
+        room(&mut self.wide, len)
+    }
+
+    /// Lets `compute` fill `out`, which holds `dtype`, in the type that it computes in.
+    #[inline]
+    pub(crate) fn write<W: Wide>(
+        &mut self,
+        level: Level,
+        dtype: DType,
+        out: &mut [u8],
+        compute: impl FnOnce(&mut [W]),
+    ) {
+        let direct = dtype == W::DTYPE;
+        let len = out.len() / dtype.size();
+        compute(if direct {
+            cast_slice_mut(out)
+        } else {
+            self.values(len)
+        });
+        if !direct {
+            W::store(level, dtype, self.values(len), out);
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! The innermost kernel of matrix products, and the packing that feeds it.
+//!
+//! A panel holds two vectors' worth of columns of the right matrix, one step of depth after
+//! another. The left matrix is read where it lies.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+use crate::kernels::vector::{self, MAX_LANES, splat};
+use crate::parallel::Disjoint;
+
+/// Rows in a tile. With two vectors a row, that is twelve sums in registers.
+pub(crate) const ROWS: usize = 6;
+
+/// Columns in a panel.
+pub(crate) fn panel_width(level: Level) -> usize {
+    fn width<S: Simd>(_: S) -> usize {
+        2 * S::f32s::LEN
+    }
+    dispatch!(level, simd => width(simd))
+}
+
+/// Rows of `f32` that lie `stride` apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    pub(crate) values: &'a [f32],
+    pub(crate) stride: usize,
+}
+
+impl<'a> Rows<'a> {
+    /// The rows from `row` on, each from `column` on.
+    #[inline(always)]
+    pub(crate) fn from(self, row: usize, column: usize) -> Self {
+        Self {
+            values: &self.values[row * self.stride + column..],
+            stride: self.stride,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(self, row: usize, len: usize) -> &'a [f32] {
+        &self.values[row * self.stride..][..len]
+    }
+}
+
+/// A rectangle of a row-major result that one thread owns.
+pub(crate) struct Region<'a> {
+    out: Disjoint<'a, f32>,
+    start: usize,
+    stride: usize,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+}
+
+impl<'a> Region<'a> {
+    /// The first `columns` of each row of `out`.
+    pub(crate) fn of(out: &'a mut [f32], stride: usize, columns: usize) -> Self {
+        assert!(columns <= stride);
+        Self {
+            rows: out.len() / stride,
+            out: Disjoint::new(out),
+            start: 0,
+            stride,
+            columns,
+        }
+    }
+
+    /// # Safety
+    /// While the region lives, nothing else may use its elements.
+    pub(crate) unsafe fn shared(
+        out: Disjoint<'a, f32>,
+        start: usize,
+        stride: usize,
+        [rows, columns]: [usize; 2],
+    ) -> Self {
+        Self {
+            out,
+            start,
+            stride,
+            rows,
+            columns,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies in this region, which `&mut self` holds alone.
+        unsafe { self.out.slice(self.start + row * self.stride, self.columns) }
+    }
+
+    /// Writes, or adds, a tile's sums from `[row, column]`, as far as the region reaches.
+    #[inline(always)]
+    pub(crate) fn put<S: Simd, const N: usize>(
+        &mut self,
+        simd: S,
+        [row, column]: [usize; 2],
+        sums: [[S::f32s; 2]; N],
+        add: bool,
+    ) {
+        let lanes = S::f32s::LEN;
+        for (row, sums) in (row..self.rows).zip(sums) {
+            let out = &mut self.row(row)[column..];
+            if let Some(out) = out.get_mut(..2 * lanes) {
+                for (out, sum) in out.chunks_exact_mut(lanes).zip(sums) {
+                    (if add {
+                        sum + S::f32s::from_slice(simd, out)
+                    } else {
+                        sum
+                    })
+                    .store_slice(out);
+                }
+            } else {
+                let mut spilled = [0.0; 2 * MAX_LANES];
+                sums[0].store_slice(&mut spilled[..lanes]);
+                sums[1].store_slice(&mut spilled[lanes..2 * lanes]);
+                out.iter_mut()
+                    .zip(spilled)
+                    .for_each(|(out, sum)| *out = if add { *out + sum } else { sum });
+            }
+        }
+    }
+}
+
+/// `N` rows of `left` times one panel.
+#[inline(always)]
+fn tile<S: Simd, const N: usize>(simd: S, left: [&[f32]; N], panel: &[f32]) -> [[S::f32s; 2]; N] {
+    let lanes = S::f32s::LEN;
+    let depth = panel.len() / (2 * lanes);
+    assert!(left.iter().all(|row| row.len() >= depth));
+    let mut sums = [[splat(simd, 0.0); 2]; N];
+    for (step, columns) in panel.chunks_exact(2 * lanes).enumerate() {
+        let (low, high) = (
+            S::f32s::from_slice(simd, &columns[..lanes]),
+            S::f32s::from_slice(simd, &columns[lanes..]),
+        );
+        for row in 0..N {
+            // SAFETY: `step` is below `depth`, and every row was checked to be that long.
+            let x = splat(simd, unsafe { *left[row].get_unchecked(step) });
+            sums[row] = [x.mul_add(low, sums[row][0]), x.mul_add(high, sums[row][1])];
+        }
+    }
+    sums
+}
+
+/// Panels that lie `stride` apart, of which the first `depth` steps are used.
+#[derive(Clone, Copy)]
+pub(crate) struct Panels<'a> {
+    pub(crate) values: &'a [f32],
+    pub(crate) stride: usize,
+    pub(crate) depth: usize,
+}
+
+/// Writes, or adds, the product of `left` and `panels` to all of `out`.
+pub(crate) fn multiply(
+    level: Level,
+    left: Rows<'_>,
+    panels: Panels<'_>,
+    out: &mut Region<'_>,
+    add: bool,
+) {
+    dispatch!(level, simd => {
+        for row in (0..out.rows).step_by(ROWS) {
+            match out.rows - row {
+                1 | 2 => band::<_, 2>(simd, left, row, panels, out, add),
+                3 | 4 => band::<_, 4>(simd, left, row, panels, out, add),
+                _ => band::<_, ROWS>(simd, left, row, panels, out, add),
+            }
+        }
+    });
+}
+
+#[inline(always)]
+fn band<S: Simd, const N: usize>(
+    simd: S,
+    left: Rows<'_>,
+    row: usize,
+    panels: Panels<'_>,
+    out: &mut Region<'_>,
+    add: bool,
+) {
+    let width = 2 * S::f32s::LEN;
+    // Past the last row the tile repeats it, and `put` drops those sums.
+    let rows: [_; N] =
+        std::array::from_fn(|line| left.row((row + line).min(out.rows - 1), panels.depth));
+    for panel in 0..out.columns.div_ceil(width) {
+        let sums = tile(
+            simd,
+            rows,
+            &panels.values[panel * panels.stride..][..panels.depth * width],
+        );
+        out.put(simd, [row, panel * width], sums, add);
+    }
+}
+
+/// Writes up to eight lines, each running along the depth, as the columns of `panel` from `column`.
+pub(crate) fn pack_columns(level: Level, lines: &[&[f32]], panel: &mut [f32], column: usize) {
+    let (width, depth) = (panel_width(level), lines[0].len());
+    // Columns past the last line repeat it; their sums are never stored.
+    let lines: [&[f32]; 8] = std::array::from_fn(|line| &lines[line.min(lines.len() - 1)][..depth]);
+    let tiled = depth / 8 * 8;
+    dispatch!(level, simd => {
+        for step in (0..tiled).step_by(8) {
+            let parts = std::array::from_fn(#[inline(always)] |line| &lines[line][step..step + 8]);
+            vector::transpose(simd, parts, &mut panel[step * width + column..][..7 * width + 8], width);
+        }
+    });
+    for step in tiled..depth {
+        panel[step * width + column..][..8]
+            .iter_mut()
+            .zip(lines)
+            .for_each(|(out, line)| *out = line[step]);
+    }
+}
+
+/// Writes a line that runs across the columns as one `step` of panels that lie `stride` apart.
+pub(crate) fn pack_step(
+    level: Level,
+    line: &[f32],
+    panels: &mut [f32],
+    stride: usize,
+    step: usize,
+) {
+    #[inline(always)]
+    fn pack<S: Simd>(_: S, line: &[f32], panels: &mut [f32], stride: usize, step: usize) {
+        let width = 2 * S::f32s::LEN;
+        let mut parts = line.chunks_exact(width);
+        for (panel, part) in (&mut parts).enumerate() {
+            panels[panel * stride + step * width..][..width].copy_from_slice(part);
+        }
+        let rest = parts.remainder();
+        if !rest.is_empty() {
+            let out = &mut panels[line.len() / width * stride + step * width..][..width];
+            out.fill(0.0);
+            out[..rest.len()].copy_from_slice(rest);
+        }
+    }
+    dispatch!(level, simd => pack(simd, line, panels, stride, step));
+}

@@ -1,0 +1,152 @@
+//! Fused ops that work on one row at a time: softmax, the norms and rotary embeddings.
+
+use fearless_simd::dispatch;
+use fearless_simd::prelude::*;
+use tensorjack::backend::{Buffer, Operand};
+use tensorjack::{Result, Spec};
+
+use super::copy::untransposed;
+use super::vector::{self, load_partial, splat};
+use super::{STRIP, math, rows_a_task};
+use crate::backend::Cpu;
+use crate::input::{Input, Scratch};
+use crate::parallel;
+
+/// Calls `work(row, x, out, scratch)` on each row of `len` elements.
+fn each_row(
+    cpu: &Cpu,
+    x: &Operand,
+    len: usize,
+    output: &Spec,
+    work: impl Fn(usize, &[f32], &mut [f32], &mut [Scratch; 2]) + Sync,
+) -> Result<Buffer> {
+    let x = untransposed(cpu, x)?;
+    let (input, dtype, row_bytes) = (Input::new(&x)?, output.dtype(), len * output.dtype().size());
+    cpu.filled(output.byte_len(), |out| {
+        parallel::chunks(
+            out,
+            rows_a_task(2 * len) * row_bytes,
+            |([read, write], extra): &mut ([Scratch; 2], _), first, chunk| {
+                for (row, out) in (first / row_bytes..).zip(chunk.chunks_exact_mut(row_bytes)) {
+                    let values = input.read(cpu.level, row * len, len, read);
+                    write.write(cpu.level, dtype, out, |out| work(row, values, out, extra));
+                }
+                Ok(())
+            },
+        )
+    })
+}
+
+/// Replaces each value with `exp(value - peak)`, and gives their sum. None may be above `peak`.
+#[inline(always)]
+pub(crate) fn exponentiate<S: Simd>(simd: S, values: &mut [f32], peak: f32) -> f32 {
+    let mut total = 0.0;
+    for strip in values.chunks_mut(STRIP) {
+        let mut sums = splat(simd, 0.0);
+        let mut parts = strip.chunks_exact_mut(S::f32s::LEN);
+        for part in &mut parts {
+            let weights = math::exp_of_negative(simd, S::f32s::from_slice(simd, part) - peak);
+            weights.store_slice(part);
+            sums += weights;
+        }
+        let rest = parts.into_remainder();
+        if !rest.is_empty() {
+            let weights =
+                math::exp_of_negative(simd, load_partial(simd, rest, f32::NEG_INFINITY) - peak);
+            rest.copy_from_slice(&weights.as_slice()[..rest.len()]);
+            sums += weights;
+        }
+        total += f64::from(sums.reduce_sum());
+    }
+    total as f32
+}
+
+pub(crate) fn softmax(
+    cpu: &Cpu,
+    x: &Operand,
+    dim: usize,
+    log: bool,
+    output: &Spec,
+) -> Result<Buffer> {
+    each_row(cpu, x, x.shape()[dim], output, |_, x, out, _| {
+        dispatch!(cpu.level, simd => {
+            out.copy_from_slice(x);
+            let peak = vector::peak(simd, x);
+            let total = exponentiate(simd, out, peak);
+            if log {
+                let log_total = total.ln();
+                out.iter_mut().zip(x).for_each(|(out, x)| *out = x - peak - log_total);
+            } else {
+                let scale = 1.0 / total;
+                out.iter_mut().for_each(|out| *out *= scale);
+            }
+        })
+    })
+}
+
+/// Layer norm if `centred`, and RMS norm otherwise.
+pub(crate) fn norm(
+    cpu: &Cpu,
+    x: &Operand,
+    affine: [Option<&Operand>; 2],
+    eps: f64,
+    centred: bool,
+    output: &Spec,
+) -> Result<Buffer> {
+    let len = x.shape()[x.shape().len() - 1];
+    let [weight, bias] = affine.map(|operand| operand.map(Input::new).transpose());
+    let (weight, bias, [first, second]) = (weight?, bias?, &mut <[Scratch; 2]>::default());
+    let weight = weight
+        .as_ref()
+        .map(|weight| weight.read::<f32>(cpu.level, 0, len, first));
+    let bias = bias
+        .as_ref()
+        .map(|bias| bias.read::<f32>(cpu.level, 0, len, second));
+    let share = 1.0 / len as f64;
+    each_row(cpu, x, len, output, |_, x, out, _| {
+        dispatch!(cpu.level, simd => {
+            // The mean in two parts: one f32 is too coarse when the mean is far larger than the spread.
+            let mean = if centred { (vector::sum_about::<_, false>(simd, x, 0.0) * share) as f32 } else { 0.0 };
+            let rest = if centred { vector::sum_about::<_, false>(simd, x, mean) * share } else { 0.0 };
+            let variance = vector::sum_about::<_, true>(simd, x, mean) * share - rest * rest;
+            let (rest, scale) = (rest as f32, (1.0 / (super::arithmetic::maximum(variance, 0.0) + eps).sqrt()) as f32);
+            match weight {
+                Some(weight) => out.iter_mut().zip(x).zip(weight).for_each(|((out, x), weight)| *out = (x - mean - rest) * scale * weight),
+                None => out.iter_mut().zip(x).for_each(|(out, x)| *out = (x - mean - rest) * scale),
+            }
+            out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
+        })
+    })
+}
+
+pub(crate) fn rope(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    interleaved: bool,
+    output: &Spec,
+) -> Result<Buffer> {
+    let (cos, sin) = (Input::new(&inputs[1])?, Input::new(&inputs[2])?);
+    let (level, half) = (cpu.level, cos.shape()[cos.shape().len() - 1]);
+    each_row(
+        cpu,
+        &inputs[0],
+        2 * half,
+        output,
+        |row, x, out, [first, second]| {
+            let angles = cos
+                .read::<f32>(level, row * half, half, first)
+                .iter()
+                .zip(sin.read::<f32>(level, row * half, half, second));
+            dispatch!(level, _ => if interleaved {
+                for ((out, [a, b]), (cos, sin)) in out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(angles) {
+                    *out = [a * cos - b * sin, a * sin + b * cos];
+                }
+            } else {
+                let ((a, b), (low, high)) = (x.split_at(half), out.split_at_mut(half));
+                for (((low, high), (a, b)), (cos, sin)) in low.iter_mut().zip(high).zip(a.iter().zip(b)).zip(angles) {
+                    (*low, *high) = (a * cos - b * sin, a * sin + b * cos);
+                }
+            });
+        },
+    )
+}

@@ -1,0 +1,85 @@
+//! What a CPU buffer holds.
+
+use std::ops::Deref;
+
+use candle_core::{CpuStorage, StorageRef};
+use tensorjack::HostBytes;
+use tensorjack::backend::{Buffer, Operand, Reservation};
+
+use crate::memory::Block;
+
+pub(crate) struct Storage {
+    data: Data,
+    _reservation: Reservation,
+}
+
+pub(crate) enum Data {
+    /// The only kind that is ever written to.
+    Owned(Block),
+    /// A caller's vector or a mapped file, aligned for its dtype.
+    Host(HostBytes),
+    Candle(candle_core::Tensor),
+}
+
+impl Storage {
+    #[inline]
+    pub(crate) fn buffer(data: Data, reservation: Reservation) -> Buffer {
+        Buffer::new(Self {
+            data,
+            _reservation: reservation,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> Bytes<'_> {
+        match &self.data {
+            Data::Owned(block) => Bytes::Plain(block.get()),
+            Data::Host(bytes) => Bytes::Plain(bytes),
+            Data::Candle(tensor) => Bytes::Candle(tensor.storage_and_layout().0),
+        }
+    }
+
+    /// The operand's own bytes, if a result may be written over them.
+    #[inline]
+    pub(crate) fn reusable(operand: &mut Operand) -> Option<&mut [u8]> {
+        let len = operand.layout().numel() * operand.dtype().size();
+        match &mut operand.reusable::<Self>()?.data {
+            Data::Owned(block) => block.get_mut().get_mut(..len),
+            _ => None,
+        }
+    }
+}
+
+/// A buffer's bytes. candle's storage stays locked for reading while they are held.
+pub(crate) enum Bytes<'a> {
+    Plain(&'a [u8]),
+    Candle(StorageRef<'a>),
+}
+
+impl Deref for Bytes<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Plain(bytes) => bytes,
+            Self::Candle(storage) => candle_bytes(storage),
+        }
+    }
+}
+
+/// The bytes of a CPU storage of one of our dtypes. Any other has none.
+pub(crate) fn candle_bytes(storage: &candle_core::Storage) -> &[u8] {
+    use bytemuck::cast_slice;
+    match storage {
+        candle_core::Storage::Cpu(CpuStorage::U8(values)) => values,
+        candle_core::Storage::Cpu(CpuStorage::U32(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::I32(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::I64(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::F16(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::BF16(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::F32(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::F64(values)) => cast_slice(values),
+        _ => &[],
+    }
+}
