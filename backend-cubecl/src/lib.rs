@@ -1,1 +1,22 @@
-//! The GPU kernels of tensorjack, for any CubeCL runtime
+//! The GPU kernels of tensorjack, for any CubeCL runtime.
+//!
+//! Applications link `tensorjack-wgpu` or `tensorjack-cuda` and never name this crate. Use it to
+//! add a kernel of your own ([`custom`]), to turn fusion off ([`unfused`]), or to make a backend
+//! from another CubeCL runtime ([`GpuBuilder`]).
+
+pub mod custom;
+
+mod backend;
+mod call;
+mod composites;
+mod device;
+mod fusion;
+mod ir;
+mod kernels;
+mod numeric;
+mod primitives;
+
+pub use backend::{GpuBuilder, unfused};
+/// The version of CubeCL that the kernels use. `#[cube]` needs this name in scope.
+pub use cubecl;
+pub use device::Faults;

@@ -1,0 +1,246 @@
+//! The backend itself: how it is made, and how calls reach it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use cubecl::prelude::{ComputeClient, Runtime};
+use tensorjack::backend::{Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Support};
+use tensorjack::op::{Op, Primitive};
+use tensorjack::{CoreError, DType, Device, HostBytes, Result, Spec};
+
+use crate::device::{Doubts, Faults, Gpu, Guarded, Hardware, Variants};
+use crate::fusion::{Backlog, Node, View};
+use crate::kernels::{Cubek, TensorCores};
+use crate::{composites, primitives};
+
+/// Makes a backend from a client of any CubeCL runtime.
+pub struct GpuBuilder<R: Runtime> {
+    client: Arc<Guarded<R>>,
+    info: DeviceInfo,
+    faults: Faults,
+    has_math_library: bool,
+    tensor_cores: Option<Box<dyn TensorCores>>,
+}
+
+impl<R: Runtime> GpuBuilder<R> {
+    /// Starts with the kernels that every device can run. The backend adds the device's buffer
+    /// limit to `info`.
+    pub fn new(client: ComputeClient<R>, info: DeviceInfo) -> Self {
+        let faults = Faults::default();
+        let client = Arc::new(Guarded::new(client, faults.clone()));
+        Self {
+            client,
+            info,
+            faults,
+            has_math_library: false,
+            tensor_cores: None,
+        }
+    }
+
+    /// Where to record the errors that the driver reports through a callback.
+    pub fn faults(&self) -> Faults {
+        self.faults.clone()
+    }
+
+    /// States that the runtime compiles `exp`, `sin` and the like to a C math library, accurate
+    /// for every argument. The backend then uses it, and supports `f64`.
+    #[must_use]
+    pub fn with_math_library(self) -> Self {
+        Self {
+            has_math_library: true,
+            ..self
+        }
+    }
+
+    /// Multiplies large `f16` and `bf16` matrices with cubek, if the device has tensor cores.
+    #[must_use]
+    pub fn with_tensor_cores(self) -> Self {
+        let has_them = !self.client.inner().features().matmul.cmma.is_empty();
+        let tensor_cores =
+            has_them.then(|| Box::new(Cubek::new(self.client.clone())) as Box<dyn TensorCores>);
+        Self {
+            tensor_cores,
+            ..self
+        }
+    }
+
+    /// Makes the backend. Fails if `TENSORJACK_FUSION` is set to anything but `on` or `off`.
+    pub fn build(self) -> Result<Arc<dyn Backend>> {
+        let properties = self.client.inner().properties().clone();
+        let gpu = Gpu::new(Hardware {
+            variants: Variants::new(
+                &properties,
+                self.has_math_library,
+                self.tensor_cores.is_some(),
+            ),
+            client: self.client,
+            properties,
+            is_software: self.info.kind() == DeviceKind::SoftwareGpu,
+            tensor_cores: self.tensor_cores,
+            pool: Default::default(),
+            kernels: Default::default(),
+            checks: Default::default(),
+        });
+        let fuses = fusion_setting(
+            &std::env::var_os("TENSORJACK_FUSION")
+                .unwrap_or_default()
+                .to_string_lossy(),
+        )?;
+        let info = self
+            .info
+            .with_max_buffer_bytes(gpu.max_buffer_bytes() as u64);
+        Ok(Arc::new(GpuBackend {
+            gpu,
+            info,
+            has_f64: self.has_math_library,
+            backlog: fuses.then(Backlog::default),
+        }))
+    }
+}
+
+fn fusion_setting(value: &str) -> Result<bool> {
+    match value.trim().to_ascii_lowercase().as_str() {
+        "" | "on" | "1" | "true" => Ok(true),
+        "off" | "0" | "false" => Ok(false),
+        _ => Err(CoreError::invalid_config(format!(
+            "TENSORJACK_FUSION must be `on` or `off`, got `{value}`"
+        ))),
+    }
+}
+
+/// A device on the same GPU that launches each elementwise op by itself, at once.
+///
+/// It gives the same bits as the fusing one, and shares its counters. Tensors move between the
+/// two with [`to_device`](tensorjack::Tensor::to_device).
+pub fn unfused(device: &Device) -> Result<Device> {
+    let GpuBackend {
+        gpu, info, has_f64, ..
+    } = GpuBackend::of(&**device.backend(), "unfused")?;
+    Ok(Device::new(Arc::new(GpuBackend {
+        gpu: gpu.clone(),
+        info: info.clone(),
+        has_f64: *has_f64,
+        backlog: None,
+    })))
+}
+
+pub(crate) struct GpuBackend {
+    pub(crate) gpu: Gpu,
+    info: DeviceInfo,
+    has_f64: bool,
+    /// `None` when fusion is off.
+    backlog: Option<Backlog>,
+}
+
+impl GpuBackend {
+    pub(crate) fn downcast(backend: &dyn Backend) -> Option<&Self> {
+        (backend as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn of<'a>(backend: &'a dyn Backend, op: &str) -> Result<&'a Self> {
+        Self::downcast(backend).ok_or_else(|| {
+            CoreError::invalid_argument(op, format!("{} is not a CubeCL device", backend.info()))
+        })
+    }
+
+    /// The buffer for an elementwise result, which may go on waiting if fusion is on.
+    pub(crate) fn hand_over(&self, node: Arc<Node>) -> Result<Buffer> {
+        match &self.backlog {
+            Some(backlog) => Ok(backlog.add(node)),
+            None => node.memory(&self.gpu).map(|_| Buffer::new(node)),
+        }
+    }
+}
+
+impl Backend for GpuBackend {
+    fn info(&self) -> DeviceInfo {
+        self.info.clone()
+    }
+
+    fn supports_dtype(&self, dtype: DType) -> bool {
+        match dtype {
+            DType::Bool
+            | DType::U8
+            | DType::U32
+            | DType::I32
+            | DType::F16
+            | DType::BF16
+            | DType::F32 => true,
+            DType::I64 => self.gpu.variants.offered().has_64_bit_integers,
+            DType::F64 => self.has_f64,
+            _ => false,
+        }
+    }
+
+    fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer> {
+        Ok(Buffer::new(Node::stored(
+            self.gpu.upload(&bytes, dtype)?.memory,
+            Doubts::default(),
+        )))
+    }
+
+    fn download(&self, operand: &Operand) -> Result<Vec<u8>> {
+        let View {
+            node,
+            layout,
+            dtype,
+        } = View::new(operand)?;
+        self.gpu.download(
+            &*node.memory(&self.gpu)?,
+            layout.numel() * dtype.size(),
+            &node.doubts,
+        )
+    }
+
+    fn run_primitive(
+        &self,
+        op: &Primitive,
+        inputs: &mut [Operand],
+        outputs: &[Spec],
+    ) -> Result<Vec<Buffer>> {
+        primitives::run(self, op, inputs, &outputs[0])
+    }
+
+    fn support(&self, op: &Op, inputs: &[Operand]) -> Support {
+        if matches!(op, Op::Primitive(_)) || composites::takes(&self.gpu, op, inputs) {
+            Support::Strided
+        } else {
+            Support::Declined
+        }
+    }
+
+    fn run_composite(&self, op: &Op, inputs: &mut [Operand], _: &[Spec]) -> Result<Vec<Buffer>> {
+        composites::run(&self.gpu, op, inputs)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.backlog
+            .iter()
+            .try_for_each(|backlog| backlog.run(&self.gpu))?;
+        self.gpu.wait()
+    }
+
+    fn meter(&self) -> Option<Arc<Meter>> {
+        Some(self.gpu.meter.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fusion_setting;
+
+    #[test]
+    fn a_misspelt_fusion_setting_is_refused() {
+        assert!(
+            fusion_setting("").unwrap()
+                && fusion_setting("on").unwrap()
+                && !fusion_setting("OFF").unwrap()
+        );
+        assert!(
+            fusion_setting("of")
+                .unwrap_err()
+                .to_string()
+                .contains("TENSORJACK_FUSION")
+        );
+    }
+}

@@ -1,0 +1,228 @@
+//! Bad indices, which a kernel finds long after its op has returned.
+//!
+//! A launch that loads indices gets a slot in one small buffer, and writes its ticket there if it
+//! meets a bad one. Each value carries the checks that it depends on, and the buffer is read along
+//! with the value. So an error reaches exactly the values that it spoiled, at no extra wait.
+
+use std::borrow::Cow;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use cubecl::server::Handle;
+use tensorjack::{CoreError, DType, Result};
+
+use super::{Arguments, Gpu, Memory, lock};
+
+const SLOTS: usize = 1024;
+
+thread_local! {
+    /// Identifies a thread, and tells whether it still runs.
+    static THREAD: Arc<()> = Arc::new(());
+}
+
+fn this_thread() -> Weak<()> {
+    THREAD.try_with(Arc::downgrade).unwrap_or_default()
+}
+
+struct Check {
+    slot: usize,
+    ticket: u32,
+    op: Cow<'static, str>,
+    bound: usize,
+    launcher: Weak<()>,
+    failed: OnceLock<bool>,
+    reported: AtomicBool,
+}
+
+impl Check {
+    fn report(&self) -> CoreError {
+        self.reported.store(true, Relaxed);
+        CoreError::index_out_of_range(&*self.op, None, self.bound)
+    }
+}
+
+/// The checks that a value depends on and that are not known to have passed.
+#[derive(Clone, Default)]
+pub(crate) struct Doubts(Vec<Arc<Check>>);
+
+impl Doubts {
+    pub(crate) fn of<'a>(sources: impl IntoIterator<Item = &'a Doubts>) -> Doubts {
+        let all = sources.into_iter().flat_map(|doubts| &doubts.0);
+        let mut open: Vec<_> = all
+            .filter(|check| check.failed.get() != Some(&false))
+            .cloned()
+            .collect();
+        open.sort_by_key(|check| check.ticket);
+        open.dedup_by_key(|check| check.ticket);
+        // One failure settles the matter, and keeps the list from growing.
+        if let Some(first) = open
+            .iter()
+            .position(|check| check.failed.get() == Some(&true))
+        {
+            open.truncate(first + 1);
+        }
+        Doubts(open)
+    }
+}
+
+/// Where a launch records a bad index.
+pub(crate) struct IndexFlag<'a> {
+    flags: &'a Memory,
+    check: &'a Check,
+}
+
+impl<'a> IndexFlag<'a> {
+    pub(crate) fn add_to(&self, arguments: &mut Arguments<'a>) {
+        arguments.buffer(self.flags);
+        arguments.words([
+            self.check.slot as u32,
+            self.check.ticket,
+            self.check.bound as u32,
+        ]);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Checks {
+    flags: OnceLock<Arc<Memory>>,
+    ledger: Mutex<Ledger>,
+}
+
+struct Ledger {
+    free_slots: Vec<usize>,
+    last_ticket: u32,
+    /// Launched, and not yet read back.
+    open: Vec<Arc<Check>>,
+    /// Failed, for `synchronize` to report if no read does.
+    failed: Vec<Arc<Check>>,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self {
+            free_slots: (0..SLOTS).collect(),
+            last_ticket: 0,
+            open: Vec::new(),
+            failed: Vec::new(),
+        }
+    }
+}
+
+impl Gpu {
+    fn flags(&self) -> Result<&Memory> {
+        if let Some(flags) = self.checks.flags.get() {
+            return Ok(flags);
+        }
+        // No tensor holds this buffer, so it does not count as memory in use.
+        let zeros = self.uncounted().upload(&[0; 4 * SLOTS], DType::U32)?;
+        Ok(self.checks.flags.get_or_init(|| zeros.memory))
+    }
+
+    /// Runs `launch`, whose indices must be below `bound`, and gives the doubt on its result.
+    pub(crate) fn checking_indices<T>(
+        &self,
+        op: Cow<'static, str>,
+        bound: usize,
+        launch: impl FnOnce(IndexFlag<'_>) -> Result<T>,
+    ) -> Result<(T, Doubts)> {
+        let flags = self.flags()?;
+        let (slot, ticket) = loop {
+            let mut ledger = lock(&self.checks.ledger);
+            if let Some(slot) = ledger.free_slots.pop() {
+                ledger.last_ticket = ledger.last_ticket.checked_add(1).unwrap_or(1);
+                break (slot, ledger.last_ticket);
+            }
+            drop(ledger);
+            self.read_and_settle(None)?;
+        };
+        let (failed, reported) = Default::default();
+        let check = Arc::new(Check {
+            slot,
+            ticket,
+            op,
+            bound,
+            launcher: this_thread(),
+            failed,
+            reported,
+        });
+        let result = launch(IndexFlag {
+            flags,
+            check: &check,
+        });
+        // Only now, or a read on another thread could pass the check before the kernel had run.
+        lock(&self.checks.ledger).open.push(check.clone());
+        Ok((result?, Doubts(vec![check])))
+    }
+
+    /// Reads `data` and, in the same transfer, the outcome of every open check.
+    fn read_and_settle(&self, data: Option<Handle>) -> Result<Option<cubecl::bytes::Bytes>> {
+        let open = lock(&self.checks.ledger).open.clone();
+        let flags = self
+            .checks
+            .flags
+            .get()
+            .filter(|_| !open.is_empty())
+            .map(|flags| flags.handle());
+        let handles: Vec<_> = data.into_iter().chain(flags).collect();
+        if handles.is_empty() {
+            return Ok(None);
+        }
+        let mut read = self.client.read(handles)?;
+        if let Some(flags) = read.pop_if(|_| !open.is_empty()) {
+            let mut ledger = lock(&self.checks.ledger);
+            for check in open {
+                let failed = flags[4 * check.slot..][..4] == check.ticket.to_le_bytes();
+                if check.failed.set(failed).is_ok() {
+                    ledger.free_slots.push(check.slot);
+                    ledger.failed.extend(failed.then_some(check));
+                }
+            }
+            ledger.open.retain(|check| check.failed.get().is_none());
+            ledger.failed.retain(|check| !check.reported.load(Relaxed));
+            ledger.failed.truncate(SLOTS);
+        }
+        Ok(read.pop())
+    }
+
+    /// The first `bytes` of `memory`, unless a bad index spoiled them.
+    pub(crate) fn download(
+        &self,
+        memory: &Memory,
+        bytes: usize,
+        doubts: &Doubts,
+    ) -> Result<Vec<u8>> {
+        let data = self.read_and_settle(Some(memory.prefix(bytes)))?;
+        if let Some(check) = doubts
+            .0
+            .iter()
+            .find(|check| check.failed.get() == Some(&true))
+        {
+            return Err(check.report());
+        }
+        let data = data.as_ref().and_then(|data| data.get(..bytes));
+        data.map(<[u8]>::to_vec)
+            .ok_or_else(|| CoreError::kernel("the device returned too few bytes"))
+    }
+
+    /// Waits for the device, and reports a bad index that no read has reported.
+    ///
+    /// One thread's mistake must not fail another's work, so a thread hears only of its own ops,
+    /// and of values that a finished thread left behind.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.client.wait()?;
+        self.read_and_settle(None)?;
+        let me = this_thread();
+        let mut ledger = lock(&self.checks.ledger);
+        let is_abandoned = |check: &Arc<Check>| check.launcher.strong_count() == 0;
+        ledger.failed.retain(|check| {
+            let has_no_value = Arc::strong_count(check) == 1;
+            !(check.reported.load(Relaxed) || is_abandoned(check) && has_no_value)
+        });
+        let mine = ledger.failed.extract_if(.., |check| {
+            check.launcher.ptr_eq(&me) || is_abandoned(check)
+        });
+        mine.collect::<Vec<_>>()
+            .first()
+            .map_or(Ok(()), |check| Err(check.report()))
+    }
+}

@@ -1,0 +1,219 @@
+//! A CubeCL client with its runtime type erased and its hidden failures made into errors.
+//!
+//! CubeCL runs calls on a thread of its own. It drops panics there, keeps launch errors until a
+//! flush, and lets reads succeed regardless. So whatever can fail for a reason of its own (an
+//! allocation, or a kernel's first launch) runs with the device held and is checked at once.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cubecl::bytes::Bytes;
+use cubecl::future::block_on;
+use cubecl::prelude::{ComputeClient, CubeCount, KernelTask, Runtime};
+use cubecl::server::{Handle, KernelArguments, ServerError};
+use cubecl::stream_id::StreamId;
+use tensorjack::{CoreError, Result};
+
+use super::launch::Task;
+use super::lock;
+
+/// Where a driver's error callback leaves what it is told, for the backend to report.
+#[derive(Debug, Clone, Default)]
+pub struct Faults(Arc<Mutex<Option<String>>>);
+
+impl Faults {
+    /// Records a failure. Of several, the first is reported.
+    pub fn record(&self, message: impl Into<String>) {
+        lock(&self.0).get_or_insert_with(|| message.into());
+    }
+
+    fn take(&self) -> Option<String> {
+        lock(&self.0).take()
+    }
+}
+
+/// One kernel launch.
+pub(crate) struct Dispatch {
+    pub(crate) task: Task,
+    pub(crate) count: CubeCount,
+    pub(crate) arguments: KernelArguments,
+}
+
+pub(crate) trait Client: Send + Sync {
+    fn allocate(&self, bytes: usize) -> Result<Handle>;
+    fn upload(&self, bytes: &[u8]) -> Result<Handle>;
+    /// Compiles a kernel and launches it.
+    fn launch_first(&self, dispatch: Dispatch) -> Result<()>;
+    /// Launches a kernel that has run before, without waiting.
+    fn launch_again(&self, dispatch: Dispatch);
+    fn read(&self, handles: Vec<Handle>) -> Result<Vec<Bytes>>;
+    fn wait(&self) -> Result<()>;
+    /// Gives unused memory back to the driver.
+    fn trim(&self);
+}
+
+pub(crate) struct Guarded<R: Runtime> {
+    client: ComputeClient<R>,
+    faults: Faults,
+    /// A failure that belongs to no one call, after which no data can be trusted.
+    lost: OnceLock<String>,
+}
+
+impl<R: Runtime> Guarded<R> {
+    pub(crate) fn new(mut client: ComputeClient<R>, faults: Faults) -> Self {
+        // SAFETY: every thread then submits to one stream, in the order of its calls, which is
+        // stricter than the stream for each thread that CubeCL would otherwise keep in step.
+        unsafe { client.set_stream(StreamId { value: 0 }) };
+        Self {
+            client,
+            faults,
+            lost: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn inner(&self) -> &ComputeClient<R> {
+        &self.client
+    }
+
+    fn lose(&self, cause: String) -> CoreError {
+        let cause = self.lost.get_or_init(|| cause);
+        CoreError::kernel(format!("the device failed, and its data is lost: {cause}"))
+    }
+
+    /// Only for the device's thread, where no call can be between a fault and its `take`.
+    fn check_health(&self) -> Result<()> {
+        match self.faults.take().or_else(|| self.lost.get().cloned()) {
+            Some(cause) => Err(self.lose(cause)),
+            None => Ok(()),
+        }
+    }
+
+    /// Runs `call` with the device held, so that whatever goes wrong is its doing.
+    pub(crate) fn alone<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> Result<T, ServerError> + Send,
+        to_error: impl FnOnce(String) -> CoreError + Send,
+    ) -> Result<T> {
+        let held = self.client.exclusive(|| {
+            self.check_health()?;
+            let result = contained(call);
+            let cause = match (self.faults.take(), result) {
+                (None, Ok(value)) => return Ok(value),
+                (Some(cause), _) | (None, Err(cause)) => cause,
+            };
+            // CubeCL keeps a page that the driver refused, and would hand it out again.
+            let _ = contained(|| {
+                self.client.memory_cleanup();
+                self.client.flush()
+            });
+            self.faults.take();
+            Err(to_error(cause))
+        });
+        held.map_err(|error| self.lose(describe(&error)))?
+    }
+
+    fn finish<T>(&self, call: impl FnOnce() -> Result<T, ServerError>) -> Result<T> {
+        let value = contained(call).map_err(|cause| self.lose(cause))?;
+        if self.lost.get().is_some() || lock(&self.faults.0).is_some() {
+            self.alone(|| Ok(()), CoreError::kernel)?;
+        }
+        Ok(value)
+    }
+}
+
+impl<R: Runtime> Client for Guarded<R> {
+    fn allocate(&self, bytes: usize) -> Result<Handle> {
+        self.alone(
+            || Ok(self.client.empty(bytes)),
+            |cause| refused(bytes, &cause),
+        )
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Handle> {
+        self.alone(
+            || Ok(self.client.create_from_slice(bytes)),
+            |cause| refused(bytes.len(), &cause),
+        )
+    }
+
+    fn launch_first(&self, dispatch: Dispatch) -> Result<()> {
+        let name = dispatch.task.label();
+        let launch = || {
+            self.launch_again(dispatch);
+            self.client.flush()
+        };
+        self.alone(launch, |cause| {
+            CoreError::kernel(format!("{name} did not compile or launch: {cause}"))
+        })
+    }
+
+    fn launch_again(
+        &self,
+        Dispatch {
+            task,
+            count,
+            arguments,
+        }: Dispatch,
+    ) {
+        let checks_bounds = task.checks_bounds();
+        let kernel = Box::new(KernelTask::<R::Compiler, Task>::new(task));
+        if checks_bounds {
+            self.client.launch(kernel, count, arguments);
+        } else {
+            // SAFETY: only this crate's kernels go unchecked. They stay inside their operands'
+            // layouts, which `View::new` checks against the buffers, and test each index they load.
+            unsafe { self.client.launch_unchecked(kernel, count, arguments) };
+        }
+    }
+
+    fn read(&self, handles: Vec<Handle>) -> Result<Vec<Bytes>> {
+        self.finish(|| block_on(self.client.read_async(handles)))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.finish(|| block_on(self.client.sync()))
+    }
+
+    fn trim(&self) {
+        self.client.memory_cleanup();
+    }
+}
+
+fn refused(bytes: usize, cause: &str) -> CoreError {
+    CoreError::oom(format!("the device refused {bytes} bytes: {cause}"))
+}
+
+fn contained<T>(call: impl FnOnce() -> Result<T, ServerError>) -> Result<T, String> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(|error| describe(&error)),
+        Err(panic) => Err(panic_message(&*panic)),
+    }
+}
+
+pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> String {
+    let text = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied());
+    text.unwrap_or("a panic with no message").to_owned()
+}
+
+/// CubeCL's message, without the backtrace and the kernel's source that it appends.
+fn describe(error: &ServerError) -> String {
+    if let ServerError::ServerUnhealthy { errors, .. } = error
+        && let Some(first) = errors.first()
+    {
+        return describe(first);
+    }
+    let text = error.to_string();
+    let lines = text.lines().map(str::trim);
+    let message =
+        lines.take_while(|line| !line.starts_with("Backtrace") && !line.starts_with("[Source]"));
+    let cause: Vec<_> = message.collect();
+    let start = cause
+        .iter()
+        .rposition(|&line| line == "Caused by:")
+        .map_or(0, |at| at + 1);
+    cause[start..].join(" ").trim().to_owned()
+}

@@ -1,0 +1,182 @@
+//! Device memory, and reusing it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use cubecl::server::Handle;
+use tensorjack::backend::Reservation;
+use tensorjack::{CoreError, DType, Layout, Result};
+
+use super::{Gpu, lock};
+
+/// Kernels count in `u32`, with room to round up.
+pub(crate) const MAX_ELEMENTS: usize = 1 << 31;
+/// Buffers are padded to this many bytes, so that a vector load or store may pass the last element.
+const PADDING: usize = 32;
+/// Idle buffers may always take this many bytes, and otherwise as many as those in use.
+const IDLE_ALLOWANCE: usize = 256 << 20;
+
+/// Freed buffers, by size. A new buffer costs a wait for the device's thread, to learn whether the
+/// driver granted it. Reuse needs no wait, as all work runs in order on one stream.
+#[derive(Default)]
+pub(crate) struct Pool(Mutex<Shelves>);
+
+#[derive(Default)]
+struct Shelves {
+    by_size: HashMap<usize, Vec<Handle>>,
+    idle_bytes: usize,
+    lent_bytes: usize,
+}
+
+impl Shelves {
+    fn clear(&mut self) {
+        self.by_size.clear();
+        self.idle_bytes = 0;
+    }
+
+    fn take(&mut self, size: usize) -> Option<Handle> {
+        let handle = self.by_size.get_mut(&size).and_then(Vec::pop);
+        if handle.is_some() {
+            self.idle_bytes -= size;
+        } else if self.idle_bytes > self.lent_bytes.max(IDLE_ALLOWANCE) {
+            self.clear();
+        }
+        handle
+    }
+}
+
+/// One allocation on the device.
+pub(crate) struct Memory {
+    handle: Handle,
+    bytes: usize,
+    pool: Option<Arc<Pool>>,
+    _counted: Reservation,
+}
+
+impl Memory {
+    pub(crate) fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// A handle to the whole words that hold the first `bytes`.
+    pub(crate) fn prefix(&self, bytes: usize) -> Handle {
+        self.handle()
+            .offset_end(self.handle.size() - bytes.next_multiple_of(4) as u64)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let Some(pool) = &self.pool else { return };
+        let (size, mut shelves) = (self.handle.size() as usize, lock(&pool.0));
+        shelves.by_size.entry(size).or_default().push(self.handle());
+        shelves.idle_bytes += size;
+        shelves.lent_bytes -= size;
+    }
+}
+
+/// Elements in device memory.
+#[derive(Clone)]
+pub(crate) struct Array {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) layout: Layout,
+    pub(crate) dtype: DType,
+}
+
+impl Array {
+    pub(crate) fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    pub(crate) fn viewed(&self, layout: Layout) -> Array {
+        Array {
+            memory: self.memory.clone(),
+            layout,
+            dtype: self.dtype,
+        }
+    }
+}
+
+impl Gpu {
+    pub(crate) fn max_buffer_bytes(&self) -> usize {
+        let limit = usize::try_from(self.properties.memory.max_page_size).unwrap_or(usize::MAX);
+        limit - limit % (self.properties.memory.alignment as usize).max(PADDING)
+    }
+
+    /// The bytes of a dense array, if the device can hold one.
+    pub(crate) fn bytes_for(&self, count: usize, dtype: DType) -> Result<usize> {
+        let (bytes, limit) = (count.saturating_mul(dtype.size()), self.max_buffer_bytes());
+        if bytes > limit {
+            return Err(CoreError::oom(format!(
+                "a buffer of {bytes} bytes is over the device's limit of {limit}"
+            )));
+        }
+        if count > MAX_ELEMENTS {
+            return Err(CoreError::oom(format!(
+                "{count} elements are over the GPU limit of {MAX_ELEMENTS}"
+            )));
+        }
+        Ok(bytes)
+    }
+
+    /// A dense array with any contents.
+    pub(crate) fn empty(&self, shape: &[usize], dtype: DType) -> Result<Array> {
+        let layout = Layout::dense(shape);
+        let bytes = self.bytes_for(layout.numel(), dtype)?;
+        let counted = self.meter.reserve(bytes)?;
+        // Eight sizes to each doubling, so that tensors of similar sizes share buffers.
+        let step = (bytes.next_power_of_two() / 16).max(256);
+        let size = bytes.next_multiple_of(step).min(self.max_buffer_bytes());
+        let reused = lock(&self.pool.0).take(size);
+        let handle =
+            reused.map_or_else(|| self.freeing_if_needed(|| self.client.allocate(size)), Ok)?;
+        lock(&self.pool.0).lent_bytes += size;
+        let memory = Memory {
+            handle,
+            bytes,
+            pool: Some(self.pool.clone()),
+            _counted: counted,
+        };
+        Ok(Array {
+            memory: Arc::new(memory),
+            layout,
+            dtype,
+        })
+    }
+
+    /// An array of rank 1 that holds `bytes`.
+    pub(crate) fn upload(&self, bytes: &[u8], dtype: DType) -> Result<Array> {
+        let count = bytes.len() / dtype.size();
+        let counted = self.meter.reserve(self.bytes_for(count, dtype)?)?;
+        let mut padded = std::borrow::Cow::Borrowed(bytes);
+        if !bytes.len().is_multiple_of(PADDING) {
+            padded
+                .to_mut()
+                .resize(bytes.len().next_multiple_of(PADDING), 0);
+        }
+        let handle = self.freeing_if_needed(|| self.client.upload(&padded))?;
+        let memory = Memory {
+            handle,
+            bytes: bytes.len(),
+            pool: None,
+            _counted: counted,
+        };
+        Ok(Array {
+            memory: Arc::new(memory),
+            layout: Layout::dense(&[count]),
+            dtype,
+        })
+    }
+
+    fn freeing_if_needed(&self, allocate: impl Fn() -> Result<Handle>) -> Result<Handle> {
+        allocate().or_else(|_| {
+            lock(&self.pool.0).clear();
+            self.client.trim();
+            allocate()
+        })
+    }
+}

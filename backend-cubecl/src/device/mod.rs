@@ -1,0 +1,77 @@
+//! One open GPU: its memory, its compiled kernels and its deferred errors.
+
+mod checks;
+mod client;
+mod launch;
+mod memory;
+mod variants;
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cubecl::ir::DeviceProperties;
+use tensorjack::backend::Meter;
+
+use crate::kernels::TensorCores;
+pub(crate) use checks::{Checks, Doubts, IndexFlag};
+pub use client::Faults;
+pub(crate) use client::{Client, Guarded};
+pub(crate) use launch::{Arguments, Kernel, Kernels};
+pub(crate) use memory::{Array, MAX_ELEMENTS, Memory, Pool};
+pub(crate) use variants::{Target, Variant, Variants};
+
+/// A panic elsewhere leaves none of our locked state half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Hardware {
+    pub(crate) client: Arc<dyn Client>,
+    pub(crate) properties: DeviceProperties,
+    /// A GPU interface on a CPU gains nothing from many threads or from coalesced loads.
+    pub(crate) is_software: bool,
+    pub(crate) tensor_cores: Option<Box<dyn TensorCores>>,
+    pub(crate) variants: Variants,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) kernels: Kernels,
+    pub(crate) checks: Checks,
+}
+
+impl Hardware {
+    /// About how many workgroups keep the device busy.
+    pub(crate) fn busy_groups(&self) -> usize {
+        let unknown = if self.is_software { 1 } else { 64 };
+        4 * self
+            .properties
+            .hardware
+            .num_streaming_multiprocessors
+            .unwrap_or(unknown) as usize
+    }
+}
+
+/// The device as kernels use it.
+#[derive(Clone)]
+pub(crate) struct Gpu {
+    hardware: Arc<Hardware>,
+    pub(crate) meter: Arc<Meter>,
+    /// Set while a variant is on trial: kernels are written for exactly this target.
+    trial: Option<Target>,
+}
+
+impl Gpu {
+    pub(crate) fn new(hardware: Hardware) -> Self {
+        Self {
+            hardware: Arc::new(hardware),
+            meter: Meter::new(),
+            trial: None,
+        }
+    }
+}
+
+impl Deref for Gpu {
+    type Target = Hardware;
+
+    fn deref(&self) -> &Hardware {
+        &self.hardware
+    }
+}

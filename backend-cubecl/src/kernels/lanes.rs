@@ -1,0 +1,185 @@
+//! Sharing the rows of a reduction among threads.
+//!
+//! Each row gets some lanes of one workgroup, which then combine what they found. Where rows are
+//! few and long, each is also split among workgroups, and a second launch combines the parts.
+
+use crate::device::{Arguments, Gpu, Variant};
+use crate::ir::{
+    GROUP_SIZE, Shared, Value, Var, barrier, for_range, group_index, parameters, target,
+    thread_in_group, uint, uses, when, while_true,
+};
+
+const GROUP: usize = GROUP_SIZE as usize;
+/// The most items that one thread adds up in a split row, which bounds the rounding error.
+const MAX_SERIAL: usize = 256;
+/// Threads whose loads a GPU merges when they are neighbours in memory.
+const COALESCED: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(super) struct Lanes {
+    rows: usize,
+    items: usize,
+    lanes: usize,
+    /// The distance between the threads of one row.
+    spacing: usize,
+    pub(super) splits: usize,
+}
+
+impl Lanes {
+    /// For `rows` rows of `items` loads, which are neighbours in memory if `is_contiguous`.
+    pub(super) fn new(gpu: &Gpu, rows: usize, items: usize, is_contiguous: bool) -> Lanes {
+        let wanted = (gpu.busy_groups() * GROUP).div_ceil(rows);
+        let fewest = if is_contiguous && !gpu.is_software {
+            COALESCED
+        } else {
+            1
+        };
+        let most = if is_contiguous {
+            GROUP
+        } else {
+            GROUP / rows.next_power_of_two().min(COALESCED)
+        };
+        let lanes = wanted
+            .max(fewest)
+            .max(2 * items / MAX_SERIAL)
+            .min(items.div_ceil(2))
+            .next_power_of_two()
+            .min(most);
+        let splits = items
+            .div_ceil(lanes * MAX_SERIAL)
+            .max((wanted / lanes).min(items / (16 * lanes)));
+        Lanes {
+            rows,
+            items,
+            lanes,
+            spacing: if is_contiguous { 1 } else { GROUP / lanes },
+            splits,
+        }
+    }
+
+    pub(super) fn unsplit(self) -> Lanes {
+        Lanes { splits: 1, ..self }
+    }
+
+    /// Starts the arguments of a kernel that starts with [`Lane::new`].
+    pub(super) fn arguments<'a>(self) -> Arguments<'a> {
+        let mut arguments = Arguments::for_threads(self.rows * self.splits * self.lanes);
+        arguments.sizes([self.rows, self.items, self.lanes, self.spacing, self.splits]);
+        arguments
+    }
+}
+
+/// One thread's share of [`Lanes`].
+pub(super) struct Lane {
+    pub(super) row: Value,
+    pub(super) split: Value,
+    /// Where this part's result goes, in an array of `[splits, rows]`.
+    pub(super) job: Value,
+    /// Whether this is the one thread that stores the result.
+    pub(super) leads: Value,
+    first: Value,
+    end: Value,
+    team: Team,
+}
+
+impl Lane {
+    pub(super) fn new() -> Lane {
+        let [rows, items, lanes, spacing, splits] = parameters();
+        let thread = thread_in_group();
+        let lane = thread / spacing % lanes;
+        let job = group_index() * (uint(GROUP_SIZE) / lanes)
+            + thread / (spacing * lanes) * spacing
+            + thread % spacing;
+        let (split, share) = (job / rows, items.div_ceil(splits));
+        // Spare threads get no items, and stay for the barriers.
+        let has_job = split.lt(splits);
+        Lane {
+            row: job % rows,
+            split,
+            job,
+            leads: has_job & lane.eq(0),
+            first: split.min(splits) * share + lane,
+            end: has_job.select(((split + 1) * share).min(items), 0),
+            team: Team { lanes, spacing },
+        }
+    }
+
+    pub(super) fn for_each_item(&self, body: impl FnOnce(Value)) {
+        for_range(self.first, self.end, self.team.lanes, body);
+    }
+
+    pub(super) fn combine(&self, state: &[Var], merge: impl Fn(&[Value], &[Value]) -> Vec<Value>) {
+        self.team.combine(state, merge);
+    }
+
+    pub(super) fn add_up(&self, sums: &[Var]) {
+        self.team.add_up(sums);
+    }
+}
+
+/// A power of two of threads, evenly spaced in their workgroup.
+pub(super) struct Team {
+    pub(super) lanes: Value,
+    pub(super) spacing: Value,
+}
+
+impl Team {
+    /// Leaves each thread with the merged state of its team. The whole workgroup must call it.
+    ///
+    /// Planes or not, the same pairs meet in the same order, so the results are the same.
+    pub(super) fn combine(&self, state: &[Var], merge: impl Fn(&[Value], &[Value]) -> Vec<Value>) {
+        let current = || state.iter().map(|part| part.get()).collect::<Vec<_>>();
+        let absorb = |other: Vec<Value>| {
+            state
+                .iter()
+                .zip(merge(&current(), &other))
+                .for_each(|(part, merged)| part.set(merged));
+        };
+        let span = self.spacing * self.lanes;
+        let plane = if uses(Variant::Planes) {
+            target().plane_size
+        } else {
+            1
+        };
+        for mask in (0..plane.ilog2()).map(|bit| 1 << bit) {
+            when(self.spacing.le(mask) & span.gt(mask), || {
+                absorb(
+                    current()
+                        .into_iter()
+                        .map(|part| part.shuffle_xor(mask))
+                        .collect(),
+                );
+            });
+        }
+
+        let boards: Vec<_> = current()
+            .iter()
+            .map(|part| Shared::new(part.ty(), 1, GROUP_SIZE))
+            .collect();
+        let (thread, mask) = (thread_in_group(), Var::new(self.spacing.max(plane)));
+        while_true(
+            || mask.get().lt(span),
+            || {
+                boards
+                    .iter()
+                    .zip(current())
+                    .for_each(|(board, part)| board.store(thread, &[part]));
+                barrier();
+                absorb(
+                    boards
+                        .iter()
+                        .map(|board| board.load(thread ^ mask.get())[0])
+                        .collect(),
+                );
+                barrier();
+                mask.set(mask.get() * 2);
+            },
+        );
+    }
+
+    pub(super) fn add_up(&self, sums: &[Var]) {
+        self.combine(sums, |ours, theirs| {
+            ours.iter().zip(theirs).map(|(&a, &b)| a + b).collect()
+        });
+    }
+}

@@ -1,0 +1,146 @@
+//! Multiplying tiles in shared memory, for matrix products and attention.
+//!
+//! A workgroup is a square of 16 by 16 threads. Thread `(y, x)` owns the results of rows `y`,
+//! `y + 16`, … and columns `x`, `x + 16`, …, and keeps their sums in registers.
+
+use super::rows::{Reader, Row};
+use crate::ir::{Shared, Ty, Value, Var, barrier, for_range, thread_in_group, when};
+
+/// The threads on a side of the square, and the terms of each sum that a tile holds.
+pub(super) const SIDE: u32 = 16;
+/// A tile's row is four vectors of four. A fifth of padding spreads rows over the memory banks.
+const PITCH: u32 = 5;
+/// The rows that the workgroup fetches at once, one vector for each thread.
+const FETCHED: u32 = 64;
+
+pub(super) fn thread_row() -> Value {
+    thread_in_group() / SIDE
+}
+
+pub(super) fn thread_column() -> Value {
+    thread_in_group() % SIDE
+}
+
+/// [`SIDE`] elements of each of some rows, in shared memory.
+#[derive(Clone, Copy)]
+pub(super) struct Tile {
+    shared: Shared,
+    rows: u32,
+}
+
+impl Tile {
+    pub(super) fn new(ty: Ty, rows: u32) -> Tile {
+        Tile {
+            shared: Shared::new(ty, 4, rows * PITCH),
+            rows,
+        }
+    }
+
+    /// Vector `quad` of a row.
+    pub(super) fn load(self, row: Value, quad: u32) -> Vec<Value> {
+        self.shared.load(row * PITCH + quad)
+    }
+
+    /// Prepares to fill the tile. `source` gives the row of `reader` for each row of the tile, and
+    /// must stay in range even for rows whose results are dropped.
+    pub(super) fn feed(self, reader: &Reader, source: impl Fn(Value) -> Value) -> Feed<'_> {
+        // Neighbouring threads go whichever way memory is contiguous.
+        let (thread, along_rows) = (thread_in_group(), reader.is_contiguous());
+        let (row, quad) = (
+            along_rows.select(thread / 4, thread % FETCHED),
+            along_rows.select(thread % 4, thread / FETCHED),
+        );
+        let rows = (0..self.rows)
+            .step_by(FETCHED as usize)
+            .map(|first| (row + first, reader.row(source(row + first))));
+        Feed {
+            tile: self,
+            quad,
+            rows: rows.collect(),
+        }
+    }
+}
+
+/// One thread's part in filling a tile.
+pub(super) struct Feed<'a> {
+    tile: Tile,
+    quad: Value,
+    rows: Vec<(Value, Row<'a>)>,
+}
+
+impl Feed<'_> {
+    fn fetch(&self, first: Value, end: Value) -> Vec<Value> {
+        self.rows
+            .iter()
+            .flat_map(|(_, row)| row.four_below(first + self.quad * 4, end))
+            .collect()
+    }
+
+    fn store(&self, fetched: &[Value]) {
+        for (&(row, _), vector) in self.rows.iter().zip(fetched.chunks(4)) {
+            when(row.lt(self.tile.rows), || {
+                self.tile.shared.store(row * PITCH + self.quad, vector)
+            });
+        }
+    }
+}
+
+/// Fills the tiles with each [`SIDE`] elements from `start` to `end` in turn, and runs `multiply`
+/// on them. The next are fetched meanwhile. The whole workgroup must call it.
+pub(super) fn sweep(feeds: &[&Feed<'_>], start: Value, end: Value, multiply: impl FnOnce(Value)) {
+    let hold = |feed: &&Feed<'_>| {
+        feed.fetch(start, end)
+            .into_iter()
+            .map(Var::new)
+            .collect::<Vec<_>>()
+    };
+    let held: Vec<_> = feeds.iter().map(hold).collect();
+    for_range(start, end, SIDE, |first| {
+        for (feed, held) in feeds.iter().zip(&held) {
+            feed.store(&held.iter().map(|value| value.get()).collect::<Vec<_>>());
+        }
+        barrier();
+        for (feed, held) in feeds.iter().zip(&held) {
+            held.iter()
+                .zip(feed.fetch(first + SIDE, end))
+                .for_each(|(held, next)| held.set(next));
+        }
+        multiply(first);
+        barrier();
+    });
+}
+
+/// One thread's sums, by row and then by column.
+pub(super) struct Sums(pub(super) Vec<Vec<Var>>);
+
+impl Sums {
+    pub(super) fn new(ty: Ty, rows: u32, columns: u32) -> Sums {
+        let row = |_| {
+            (0..columns / SIDE)
+                .map(|_| Var::new(Value::constant(ty, 0)))
+                .collect()
+        };
+        Sums((0..rows / SIDE).map(row).collect())
+    }
+
+    /// Adds the dot product of each row of `a`, as `Tile::load` would give it, with each of `b`.
+    pub(super) fn add_products(&self, a: impl Fn(Value, u32) -> Vec<Value>, b: Tile) {
+        let (y, x) = (thread_row(), thread_column());
+        for quad in 0..SIDE / 4 {
+            let columns: Vec<_> = (0..b.rows)
+                .step_by(SIDE as usize)
+                .map(|j| b.load(x + j, quad))
+                .collect();
+            for (sums, i) in self.0.iter().zip(0..) {
+                let row = a(y + i * SIDE, quad);
+                for (sum, column) in sums.iter().zip(&columns) {
+                    sum.set(
+                        row.iter()
+                            .zip(column)
+                            .fold(sum.get(), |sum, (&a, &b)| a.mul_add(b, sum)),
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Finding adapters, once.
+
+use std::sync::OnceLock;
+
+use tensorjack::backend::{DeviceInfo, DeviceKind};
+use tensorjack::{CoreError, Result};
+use tensorjack_cubecl::cubecl::future::block_on;
+use wgpu::{Adapter, DeviceType, Features, Instance, InstanceFlags};
+
+pub(crate) const USED_FEATURES: Features = Features::SUBGROUP
+    .union(Features::SHADER_INT64)
+    .union(Features::SHADER_F16)
+    .union(Features::SHADER_F64)
+    .union(Features::SHADER_FLOAT32_ATOMIC)
+    .union(Features::TIMESTAMP_QUERY);
+
+const HOW_TO_GET_ONE: &str = if cfg!(target_os = "linux") {
+    "install your GPU's Vulkan driver, or for a software one, `apt-get install mesa-vulkan-drivers libvulkan1`"
+} else {
+    "install or update your GPU's driver"
+};
+
+pub(crate) struct Found {
+    pub(crate) instance: Instance,
+    /// Best first.
+    pub(crate) adapters: Vec<Adapter>,
+}
+
+pub(crate) fn found() -> Result<&'static Found> {
+    static FOUND: OnceLock<Option<Found>> = OnceLock::new();
+    let found = FOUND.get_or_init(|| {
+        let instance = instance()?;
+        let mut adapters = block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+        adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::VirtualGpu | DeviceType::Other => 2,
+            DeviceType::Cpu => 3,
+        });
+        (!adapters.is_empty()).then_some(Found { instance, adapters })
+    });
+    found.as_ref().ok_or_else(|| {
+        CoreError::device_not_available(format!(
+            "no Vulkan, Metal or DirectX 12 adapter was found: {HOW_TO_GET_ONE}"
+        ))
+    })
+}
+
+/// A Vulkan instance that cannot draw. Asked for Wayland, Mesa looks for a display and prints an
+/// error when there is none.
+#[cfg(target_os = "linux")]
+fn instance() -> Option<Instance> {
+    use wgpu::hal::{InstanceDescriptor, api::Vulkan, vulkan};
+
+    let descriptor = InstanceDescriptor {
+        name: "tensorjack",
+        flags: InstanceFlags::empty().with_env(),
+        memory_budget_thresholds: Default::default(),
+        backend_options: Default::default(),
+        telemetry: None,
+        display: None,
+    };
+    let windows = [
+        c"VK_KHR_wayland_surface",
+        c"VK_KHR_xcb_surface",
+        c"VK_KHR_xlib_surface",
+    ];
+    let drop_windows = move |arguments: vulkan::CreateInstanceCallbackArgs<'_, '_, '_>| {
+        arguments
+            .extensions
+            .retain(|extension| !windows.contains(extension));
+    };
+    // SAFETY: wgpu needs the extensions that the callback removes only to make a surface. The
+    // instance stays in this crate, which makes none.
+    unsafe {
+        let instance =
+            vulkan::Instance::init_with_callback(&descriptor, Some(Box::new(drop_windows)));
+        Some(Instance::from_hal::<Vulkan>(instance.ok()?))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn instance() -> Option<Instance> {
+    Some(Instance::new(wgpu::InstanceDescriptor {
+        backends: wgpu::Backends::PRIMARY,
+        flags: InstanceFlags::empty().with_env(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    }))
+}
+
+pub(crate) fn describe((index, adapter): (usize, &Adapter)) -> DeviceInfo {
+    let about = adapter.get_info();
+    let kind = if about.device_type == DeviceType::Cpu {
+        DeviceKind::SoftwareGpu
+    } else {
+        DeviceKind::Gpu
+    };
+    DeviceInfo::new("wgpu", index, kind)
+        .with_description(format!("{} through {:?}", about.name, about.backend))
+        .with_max_buffer_bytes(adapter.limits().max_storage_buffer_binding_size)
+}
