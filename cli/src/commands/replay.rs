@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
-use tensorjack_conformance::{CaseFile, Replayed};
+use tensorjack::Tensor;
+use tensorjack_conformance::{CaseFile, Gradients, Replayed};
 
 use crate::backend::BackendArg;
 use crate::{Outcome, output};
@@ -35,6 +36,18 @@ struct Tally {
     malformed: usize,
 }
 
+struct Autodiff;
+
+impl Gradients for Autodiff {
+    fn track(&self, name: &str, input: &Tensor) -> tensorjack::Result<Tensor> {
+        tensorjack_autodiff::named_variable(name, input)
+    }
+
+    fn grad(&self, loss: &Tensor, inputs: &[&Tensor]) -> tensorjack::Result<Vec<Tensor>> {
+        tensorjack_autodiff::grad(loss, inputs)
+    }
+}
+
 pub fn run(args: Args) -> Result<Outcome> {
     let file = CaseFile::open(&args.file)?;
     let overwrites = |out: &PathBuf| {
@@ -52,7 +65,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     let mut printed = Ok(());
     let results = file.cases().map(|case| match case {
         Ok(case) => {
-            let result = case.replay(&device, None);
+            let result = case.replay(&device, Some(&Autodiff));
             if let Some(line) = tally.count(&result, args.out.is_none()) {
                 if args.json {
                     output::note(line);

@@ -12,8 +12,8 @@ use crate::array::Array;
 
 /// Gradients for the cases that ask for them. This crate cannot compute any itself.
 pub trait Gradients {
-    /// Gives an input that has `requires_grad`, tracked.
-    fn track(&self, input: &Tensor) -> Result<Tensor>;
+    /// Starts tracking the input called `name`, which has `requires_grad`.
+    fn track(&self, name: &str, input: &Tensor) -> Result<Tensor>;
 
     /// Runs a `grad` step: the gradient of `loss` for each of `inputs`.
     fn grad(&self, loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>>;
@@ -105,7 +105,7 @@ impl Script {
             values.insert(
                 name,
                 if input.requires_grad {
-                    gradients()?.track(&tensor)?
+                    gradients()?.track(name, &tensor)?
                 } else {
                     tensor
                 },
