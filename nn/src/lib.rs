@@ -1,1 +1,26 @@
-//! Weights, layers, models and optimizers on tensorjack
+//! Weights, layers, models and optimizers on [`tensorjack`]. It names no backend.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Run a language model | [`Llama`] |
+//! | Write a model | [`Builder`], [`Module`], [`Linear`] |
+//! | Read or write weights | [`Checkpoint`], [`save_safetensors`], [`gguf`] |
+
+pub mod files;
+pub mod gguf;
+
+mod builder;
+mod checkpoint;
+mod format;
+mod layers;
+mod llama;
+mod module;
+mod parameter;
+
+pub use builder::{Builder, Init};
+pub use checkpoint::{Checkpoint, save_safetensors};
+pub use format::{WeightFormat, WeightOptions};
+pub use layers::*;
+pub use llama::{KvCache, Llama, LlamaConfig};
+pub use module::Module;
+pub use parameter::{Parameter, ParameterValue};

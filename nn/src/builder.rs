@@ -1,0 +1,268 @@
+//! Where a layer's parameters come from.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
+
+use crate::checkpoint::{Encoding, Stored};
+use crate::files::malformed;
+use crate::{Checkpoint, Parameter, ParameterValue, WeightFormat, WeightOptions};
+
+/// A parameter's values before training.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// This value everywhere.
+    Constant(f64),
+    /// Uniform between minus and plus this bound.
+    Uniform(f64),
+    /// Normal about zero, with this standard deviation.
+    Normal(f64),
+}
+
+impl Init {
+    /// PyTorch's choice for a linear or convolution layer whose outputs each sum `inputs` values.
+    pub fn for_fan_in(inputs: usize) -> Self {
+        Self::Uniform(1.0 / (inputs.max(1) as f64).sqrt())
+    }
+}
+
+/// Makes the parameters of one module, from a checkpoint or from a seed, and knows its path.
+///
+/// A model is thus written once, for loading and for training from nothing.
+///
+/// ```
+/// use tensorjack_nn::{Builder, Linear, Module};
+///
+/// let root = Builder::seeded(7, &tensorjack_cpu::device());
+/// let layer = Linear::new(&root.child("encoder").child("dense"), 16, 4, true)?;
+/// assert_eq!(layer.parameters()[0].name(), "encoder.dense.weight");
+/// # Ok::<(), tensorjack::CoreError>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Builder {
+    shared: Arc<Shared>,
+    path: String,
+    options: WeightOptions,
+}
+
+#[derive(Debug)]
+struct Shared {
+    source: Source,
+    device: Device,
+    log: Mutex<Log>,
+}
+
+#[derive(Debug)]
+enum Source {
+    Seed(u64),
+    Checkpoint(Checkpoint),
+}
+
+#[derive(Debug, Default)]
+struct Log {
+    /// The checkpoint's own names for the tensors that were read.
+    used: BTreeSet<String>,
+    warned_of_blocks: bool,
+}
+
+impl Builder {
+    /// Gives initial values. They depend only on the seed and on each parameter's name.
+    pub fn seeded(seed: u64, device: &Device) -> Self {
+        Self::root(Source::Seed(seed), device)
+    }
+
+    /// Gives the tensors of `checkpoint`. One that is missing or has another shape is an error.
+    pub fn from_checkpoint(checkpoint: Checkpoint, device: &Device) -> Self {
+        Self::root(Source::Checkpoint(checkpoint), device)
+    }
+
+    fn root(source: Source, device: &Device) -> Self {
+        let shared = Shared {
+            source,
+            device: device.clone(),
+            log: Mutex::default(),
+        };
+        Self {
+            shared: Arc::new(shared),
+            path: String::new(),
+            options: WeightOptions::new(),
+        }
+    }
+
+    /// The same builder, whose [`matrix`](Self::matrix), and its children's, follows `options`.
+    #[must_use]
+    pub fn with_options(&self, options: WeightOptions) -> Self {
+        Self {
+            options,
+            ..self.clone()
+        }
+    }
+
+    /// The builder of the submodule `name`, which may be an index.
+    #[must_use]
+    pub fn child(&self, name: impl Display) -> Self {
+        Self {
+            path: self.full_name(name),
+            ..self.clone()
+        }
+    }
+
+    /// The module's path, such as `model.layers.3.mlp`. The root's is empty.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// Where parameters are put.
+    pub fn device(&self) -> &Device {
+        &self.shared.device
+    }
+
+    pub(crate) fn options(&self) -> WeightOptions {
+        self.options
+    }
+
+    /// The module's parameter `name`, in `f32`.
+    pub fn parameter(
+        &self,
+        name: &str,
+        shape: impl AsRef<[usize]>,
+        init: Init,
+    ) -> Result<Parameter> {
+        let (name, shape) = (self.full_name(name), shape.as_ref());
+        let tensor = match &self.shared.source {
+            Source::Seed(seed) => self.initial(*seed, &name, shape, init)?,
+            Source::Checkpoint(checkpoint) => {
+                let stored = self.take(checkpoint, &name, shape)?;
+                stored.upload(self.device())?.to_dense()?.cast(DType::F32)?
+            }
+        };
+        Ok(Parameter::new(name, tensor))
+    }
+
+    /// The module's parameter `name`, held as the builder's options say, for
+    /// [`Tensor::linear`] or [`Tensor::embedding`].
+    ///
+    /// A matrix whose rows are not a whole number of blocks stays unquantized, with a warning.
+    pub fn matrix(&self, name: &str, shape: [usize; 2], init: Init) -> Result<Parameter> {
+        self.options.validate()?;
+        let name = self.full_name(name);
+        let format = self.format_for(&name, shape[1]);
+        let value = match &self.shared.source {
+            Source::Seed(seed) => {
+                format.convert(self.initial(*seed, &name, &shape, init)?.into())?
+            }
+            Source::Checkpoint(checkpoint) => {
+                format.load(self.take(checkpoint, &name, &shape)?, shape, self.device())?
+            }
+        };
+        let value = match value {
+            ParameterValue::Quantized(matrix) => {
+                matrix.with_activations(self.options.activations).into()
+            }
+            // A weight may be narrower than the activations, but not wider.
+            ParameterValue::Dense(tensor) if tensor.dtype() == DType::F64 => {
+                tensor.cast(DType::F32)?.into()
+            }
+            dense => dense,
+        };
+        Ok(Parameter::new(name, value))
+    }
+
+    /// Warns of the checkpoint's tensors that no module has read, and returns their names.
+    ///
+    /// Names for which `is_expected` holds, such as buffers that the model recomputes, are left out.
+    pub fn report_unused(&self, is_expected: impl Fn(&str) -> bool) -> Vec<String> {
+        const SHOWN: usize = 8;
+        let Source::Checkpoint(checkpoint) = &self.shared.source else {
+            return Vec::new();
+        };
+        let used = self.log().used.clone();
+        let unused = checkpoint
+            .names()
+            .filter(|&name| !used.contains(name) && !is_expected(name));
+        let unused: Vec<String> = unused.map(Into::into).collect();
+        if !unused.is_empty() {
+            let mut names = unused[..unused.len().min(SHOWN)].join(", ");
+            if unused.len() > SHOWN {
+                names += &format!(" and {} more", unused.len() - SHOWN);
+            }
+            tracing::warn!(
+                "{} has unused tensors: {names}",
+                checkpoint.path().display()
+            );
+        }
+        unused
+    }
+
+    fn full_name(&self, name: impl Display) -> String {
+        if self.path.is_empty() {
+            name.to_string()
+        } else {
+            format!("{}.{name}", self.path)
+        }
+    }
+
+    fn log(&self) -> MutexGuard<'_, Log> {
+        self.shared
+            .log
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take<'a>(
+        &self,
+        checkpoint: &'a Checkpoint,
+        name: &str,
+        shape: &[usize],
+    ) -> Result<&'a Stored> {
+        let (name, stored) = checkpoint.shaped(name, shape)?;
+        if let Encoding::Dense(dtype) = stored.encoding()
+            && !dtype.is_float()
+        {
+            return Err(malformed(
+                checkpoint.path(),
+                format_args!("tensor {name} is {dtype}, and the model needs floats"),
+            ));
+        }
+        self.log().used.insert(name.into());
+        Ok(stored)
+    }
+
+    fn format_for(&self, name: &str, columns: usize) -> WeightFormat {
+        match self.options.format {
+            WeightFormat::Quantized(format) if !columns.is_multiple_of(format.block_len()) => {
+                if !std::mem::replace(&mut self.log().warned_of_blocks, true) {
+                    let block = format.block_len();
+                    tracing::warn!(
+                        "{name} and any like it stay as stored: {format} needs rows that are a multiple of {block}, not {columns}"
+                    );
+                }
+                WeightFormat::Stored
+            }
+            format => format,
+        }
+    }
+
+    fn initial(&self, seed: u64, name: &str, shape: &[usize], init: Init) -> Result<Tensor> {
+        // FNV-1a, since the standard hasher may change between releases of Rust.
+        let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let seed = seed
+            .to_le_bytes()
+            .into_iter()
+            .chain(name.bytes())
+            .fold(0xcbf2_9ce4_8422_2325, mix);
+        let device = self.device();
+        match init {
+            Init::Constant(value) => Tensor::full(shape, value, DType::F32, device),
+            Init::Uniform(bound) => Tensor::rand(shape, seed, DType::F32, device)?
+                .sub(0.5)?
+                .mul(2.0 * bound),
+            Init::Normal(deviation) => {
+                Tensor::randn(shape, seed, DType::F32, device)?.mul(deviation)
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Parts of memory-mapped files.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use tensorjack::Result;
+
+use crate::files::{self, failed, malformed};
+
+/// Bytes of a mapped file, whose pages leave resident memory when it is dropped.
+///
+/// A weight that is converted, repacked or sent to a GPU is thus held once, not twice.
+pub(crate) struct Region {
+    map: Arc<Mmap>,
+    range: Range<usize>,
+}
+
+impl Region {
+    /// The whole of a file.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let file = files::open(path)?;
+        // SAFETY: the mapping is read-only. Nothing can stop another process from writing to the
+        // file; `Checkpoint` states that it must not, and this crate replaces files by renaming.
+        let map = unsafe { Mmap::map(&file) }.map_err(|error| failed("map", path, error))?;
+        if map.is_empty() {
+            return Err(malformed(
+                path,
+                "the file is empty; its download may have been cut off",
+            ));
+        }
+        files::refuse_lfs_pointer(path, &map)?;
+        Ok(Self {
+            range: 0..map.len(),
+            map: Arc::new(map),
+        })
+    }
+
+    /// `len` bytes from `start`, or `None` if they are not all there.
+    pub(crate) fn part(&self, start: usize, len: usize) -> Option<Self> {
+        start
+            .checked_add(len)
+            .filter(|&end| end <= self.range.len())?;
+        let start = self.range.start + start;
+        Some(Self {
+            map: self.map.clone(),
+            range: start..start + len,
+        })
+    }
+}
+
+impl AsRef<[u8]> for Region {
+    fn as_ref(&self) -> &[u8] {
+        &self.map[self.range.clone()]
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Region {
+    fn drop(&mut self) {
+        let (advice, Range { start, end }) =
+            (memmap2::UncheckedAdvice::DontNeed, self.range.clone());
+        // SAFETY: the mapping is of a file and was never written to, so a page that another region
+        // still reads comes back from the file with the same bytes. A failure only costs memory.
+        let _ = unsafe { self.map.unchecked_advise_range(advice, start, end - start) };
+    }
+}

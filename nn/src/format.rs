@@ -1,0 +1,145 @@
+//! How a model's matrices are held on the device, and converting them on the way there.
+
+use std::fmt;
+use std::str::FromStr;
+
+use tensorjack::op::Activations;
+use tensorjack::quant::{QuantFormat, QuantizedTensor};
+use tensorjack::{CoreError, DType, Device, Quantize, Result, Tensor, ValidatableConfig};
+
+use crate::ParameterValue;
+use crate::checkpoint::{Encoding, Stored};
+
+/// A matrix is converted this many weights at a time, so that it is never held whole in `f32`.
+const WEIGHTS_AT_ONCE: usize = 1 << 20;
+
+/// The storage of linear and embedding weights. Norms and biases are always `f32`.
+///
+/// It parses from `stored`, `f32`, `f16`, `bf16`, `q8_0`, `q4_0` or `nf4`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightFormat {
+    /// As in the file, without loss.
+    #[default]
+    Stored,
+    /// `f32`, `f16` or `bf16`.
+    Float(DType),
+    /// Packed into blocks.
+    Quantized(QuantFormat),
+}
+
+impl WeightFormat {
+    const NAMED: [Self; 7] = [
+        Self::Stored,
+        Self::Float(DType::F32),
+        Self::Float(DType::F16),
+        Self::Float(DType::BF16),
+        Self::Quantized(QuantFormat::Q8_0),
+        Self::Quantized(QuantFormat::Q4_0),
+        Self::Quantized(QuantFormat::Nf4),
+    ];
+
+    pub(crate) fn convert(self, value: ParameterValue) -> Result<ParameterValue> {
+        Ok(match self {
+            Self::Stored => value,
+            Self::Float(dtype) => value.to_dense()?.cast(dtype)?.into(),
+            Self::Quantized(format) => format.quantize(&value.to_dense()?, value.device())?.into(),
+        })
+    }
+
+    pub(crate) fn load(
+        self,
+        stored: &Stored,
+        [rows, columns]: [usize; 2],
+        device: &Device,
+    ) -> Result<ParameterValue> {
+        let (dtype, width) = match (self, stored.encoding()) {
+            (Self::Float(dtype), found) if *found != Encoding::Dense(dtype) => (dtype, columns),
+            (Self::Quantized(format), found) if *found != Encoding::Quantized(format) => (
+                DType::U8,
+                columns / format.block_len() * format.block_bytes(),
+            ),
+            _ => return stored.upload(device),
+        };
+        let step = (WEIGHTS_AT_ONCE / columns.max(1)).max(1);
+        if rows <= step {
+            return self.convert(stored.upload(device)?);
+        }
+        let mut whole = Tensor::zeros([rows, width], dtype, device)?;
+        for start in (0..rows).step_by(step) {
+            let part = self.convert(stored.upload_rows(start..rows.min(start + step), device)?)?;
+            whole.slice_assign(part.storage(), 0, start)?;
+        }
+        Ok(match self {
+            Self::Quantized(format) => QuantizedTensor::from_packed(whole, format)?.into(),
+            _ => whole.into(),
+        })
+    }
+}
+
+impl fmt::Display for WeightFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Stored => "stored",
+            Self::Float(dtype) => dtype.name(),
+            Self::Quantized(format) => format.name(),
+        })
+    }
+}
+
+impl FromStr for WeightFormat {
+    type Err = CoreError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::NAMED
+            .into_iter()
+            .find(|format| format.to_string().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| unusable(name))
+    }
+}
+
+fn unusable(name: impl fmt::Display) -> CoreError {
+    let known = WeightFormat::NAMED
+        .map(|format| format.to_string())
+        .join(", ");
+    CoreError::invalid_config(format!(
+        "weights cannot be converted to `{name}`; expected one of {known}"
+    ))
+}
+
+/// How a model's weights are held and multiplied. By default they are as stored, and exact.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[must_use]
+pub struct WeightOptions {
+    pub(crate) format: WeightFormat,
+    pub(crate) activations: Activations,
+}
+
+impl WeightOptions {
+    /// Weights as stored, with exact activations.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Converts matrices to `format`.
+    pub fn with_format(self, format: WeightFormat) -> Self {
+        Self { format, ..self }
+    }
+
+    /// How far products with quantized matrices may round their activations.
+    pub fn with_activations(self, activations: Activations) -> Self {
+        Self {
+            activations,
+            ..self
+        }
+    }
+}
+
+impl ValidatableConfig for WeightOptions {
+    fn validate(&self) -> Result<()> {
+        WeightFormat::NAMED
+            .contains(&self.format)
+            .then_some(())
+            .ok_or_else(|| unusable(self.format))
+    }
+}

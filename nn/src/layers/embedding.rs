@@ -1,0 +1,33 @@
+//! The lookup table.
+
+use tensorjack::{DType, Result, Tensor};
+
+use crate::{Builder, Init, Parameter, impl_module};
+
+/// A table of vectors, float or quantized, looked up by id.
+#[derive(Debug)]
+pub struct Embedding {
+    path: String,
+    weight: Parameter,
+}
+impl_module!(Embedding { weight });
+
+impl Embedding {
+    /// A table with the parameter `weight`, of `[count, width]`.
+    pub fn new(builder: &Builder, count: usize, width: usize) -> Result<Self> {
+        Ok(Self {
+            path: builder.path().into(),
+            weight: builder.matrix("weight", [count, width], Init::Normal(1.0))?,
+        })
+    }
+
+    /// Maps ids of any shape to `[..., width]`, in `f32`.
+    pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        Tensor::embedding(&self.weight, ids, DType::F32)?.observe(&self.path)
+    }
+
+    /// The table, for an output layer that is tied to it.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+}

@@ -1,0 +1,151 @@
+//! One decoder layer.
+
+use tensorjack::{AttentionOptions, Result, Tensor};
+
+use super::LlamaConfig;
+use super::cache::LayerCache;
+use super::rope::RopeTable;
+use crate::{Builder, Linear, RmsNorm, impl_module};
+
+/// A layer's cache, and how many positions it holds.
+type Past<'a> = Option<(&'a mut LayerCache, usize)>;
+
+#[derive(Debug)]
+pub(super) struct DecoderLayer {
+    path: String,
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    mlp: Mlp,
+}
+impl_module!(DecoderLayer {
+    input_layernorm,
+    self_attn,
+    post_attention_layernorm,
+    mlp
+});
+
+impl DecoderLayer {
+    pub(super) fn new(builder: &Builder, config: &LlamaConfig) -> Result<Self> {
+        let norm = |name| {
+            RmsNorm::new(
+                &builder.child(name),
+                config.hidden_size,
+                config.rms_norm_eps,
+            )
+        };
+        Ok(Self {
+            path: builder.path().into(),
+            input_layernorm: norm("input_layernorm")?,
+            self_attn: Attention::new(&builder.child("self_attn"), config)?,
+            post_attention_layernorm: norm("post_attention_layernorm")?,
+            mlp: Mlp::new(&builder.child("mlp"), config)?,
+        })
+    }
+
+    pub(super) fn forward(&self, x: &Tensor, rope: &RopeTable, past: Past<'_>) -> Result<Tensor> {
+        let attended = self
+            .self_attn
+            .forward(&self.input_layernorm.forward(x)?, rope, past)?;
+        let x = x.add(&attended)?;
+        let transformed = self
+            .mlp
+            .forward(&self.post_attention_layernorm.forward(&x)?)?;
+        x.add(&transformed)?.observe(&self.path)
+    }
+}
+
+#[derive(Debug)]
+struct Attention {
+    path: String,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    o_proj: Linear,
+    head_dim: usize,
+}
+impl_module!(Attention {
+    q_proj,
+    k_proj,
+    v_proj,
+    o_proj
+});
+
+impl Attention {
+    fn new(builder: &Builder, config: &LlamaConfig) -> Result<Self> {
+        let linear = |name, inputs, outputs| {
+            Linear::new(&builder.child(name), inputs, outputs, config.attention_bias)
+        };
+        let (width, head_dim) = (config.hidden_size, config.head_dim);
+        Ok(Self {
+            path: builder.path().into(),
+            q_proj: linear("q_proj", width, config.heads * head_dim)?,
+            k_proj: linear("k_proj", width, config.key_heads * head_dim)?,
+            v_proj: linear("v_proj", width, config.key_heads * head_dim)?,
+            o_proj: linear("o_proj", config.heads * head_dim, width)?,
+            head_dim,
+        })
+    }
+
+    fn forward(&self, x: &Tensor, rope: &RopeTable, past: Past<'_>) -> Result<Tensor> {
+        let q = self.split_heads(&self.q_proj.forward(x)?)?;
+        let k = self.split_heads(&self.k_proj.forward(x)?)?;
+        let v = self.split_heads(&self.v_proj.forward(x)?)?;
+        let (q, k) = (rope.rotate(&q)?, rope.rotate(&k)?);
+        let (k, v) = match past {
+            Some((cache, len)) => cache.append(&k, &v, len)?,
+            None => (k, v),
+        };
+        let heads = q.attention(&k, &v, AttentionOptions::new().causal(true))?;
+        self.o_proj
+            .forward(&heads.transpose(1, 2)?.flatten(2, 3)?)?
+            .observe(&self.path)
+    }
+
+    /// `[batch, positions, heads * width]` to `[batch, heads, positions, width]`.
+    fn split_heads(&self, x: &Tensor) -> Result<Tensor> {
+        let [batch, positions, width] = x.sizes()?;
+        x.reshape([batch, positions, width / self.head_dim, self.head_dim])?
+            .transpose(1, 2)
+    }
+}
+
+#[derive(Debug)]
+struct Mlp {
+    path: String,
+    activation_path: String,
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
+}
+impl_module!(Mlp {
+    gate_proj,
+    up_proj,
+    down_proj
+});
+
+impl Mlp {
+    fn new(builder: &Builder, config: &LlamaConfig) -> Result<Self> {
+        let linear = |name, inputs, outputs| {
+            Linear::new(&builder.child(name), inputs, outputs, config.mlp_bias)
+        };
+        let (width, inner) = (config.hidden_size, config.intermediate_size);
+        Ok(Self {
+            path: builder.path().into(),
+            activation_path: builder.child("act_fn").path().into(),
+            gate_proj: linear("gate_proj", width, inner)?,
+            up_proj: linear("up_proj", width, inner)?,
+            down_proj: linear("down_proj", inner, width)?,
+        })
+    }
+
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let gate = self
+            .gate_proj
+            .forward(x)?
+            .silu()?
+            .observe(&self.activation_path)?;
+        let hidden = gate.mul(&self.up_proj.forward(x)?)?;
+        self.down_proj.forward(&hidden)?.observe(&self.path)
+    }
+}

@@ -1,0 +1,213 @@
+//! The Llama family of language models.
+
+mod cache;
+mod config;
+mod config_json;
+mod gguf;
+mod layer;
+mod rope;
+
+use std::path::Path;
+
+use tensorjack::quant::QuantFormat;
+use tensorjack::{CoreError, Device, Result, Tensor, ValidatableConfig};
+
+use crate::{
+    Builder, Checkpoint, Embedding, Linear, RmsNorm, WeightFormat, WeightOptions, impl_module,
+};
+pub use cache::KvCache;
+pub use config::LlamaConfig;
+use layer::DecoderLayer;
+use rope::RopeTable;
+
+/// A prompt is fed this many positions at a time, which bounds the memory for activations.
+const CHUNK: usize = 512;
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+/// A Llama or Mistral model. Parameters and observations have the names that `transformers` uses.
+///
+/// ```no_run
+/// use tensorjack::{DeviceConfig, Tensor};
+/// use tensorjack_nn::{KvCache, Llama, WeightOptions};
+///
+/// let device = tensorjack::get_device(&DeviceConfig::from_env())?;
+/// let model = Llama::load("SmolLM2-135M-Instruct", WeightOptions::new(), &device)?;
+/// let mut cache = KvCache::with_capacity(64);
+/// let prompt = Tensor::from_vec(vec![504_u32, 3575, 282, 4649, 314], [1, 5], &device)?;
+/// let next: u32 = model.next_logits(&prompt, &mut cache)?.argmax(-1, false)?.item()?;
+/// # Ok::<(), tensorjack::CoreError>(())
+/// ```
+#[derive(Debug)]
+pub struct Llama {
+    config: LlamaConfig,
+    embed_tokens: Embedding,
+    layers: Vec<DecoderLayer>,
+    norm: RmsNorm,
+    /// `None` when tied to the embedding.
+    lm_head: Option<Linear>,
+}
+impl_module!(Llama {
+    embed_tokens,
+    layers,
+    norm,
+    lm_head
+});
+
+impl Llama {
+    /// Loads a GGUF file, or a folder with `config.json` and safetensors. Warns of unused tensors.
+    ///
+    /// Four-bit formats spare the matrices that suffer most, as their makers do: with `q4_0` the
+    /// output matrix is `q8_0`, and with `nf4` it and the embedding stay as stored.
+    pub fn load(path: impl AsRef<Path>, options: WeightOptions, device: &Device) -> Result<Self> {
+        let path = path.as_ref();
+        let (config, checkpoint) = if path.is_dir() {
+            open_folder(path)?
+        } else {
+            gguf::open(path)?
+        };
+        let builder = Builder::from_checkpoint(checkpoint, device).with_options(options);
+        let model = Self::new(config, &builder)?;
+        builder.report_unused(|name| name.ends_with("rotary_emb.inv_freq"));
+        Ok(model)
+    }
+
+    /// A model with the parameters that `builder` gives.
+    pub fn new(config: LlamaConfig, builder: &Builder) -> Result<Self> {
+        config.validate()?;
+        let options = builder.options();
+        let (input_format, output_format) = match options.format {
+            format @ WeightFormat::Quantized(QuantFormat::Q4_0) => {
+                (format, WeightFormat::Quantized(QuantFormat::Q8_0))
+            }
+            WeightFormat::Quantized(QuantFormat::Nf4) => {
+                (WeightFormat::Stored, WeightFormat::Stored)
+            }
+            format => (format, format),
+        };
+        let tied = config.tied.unwrap_or(false);
+        let (vocabulary, width) = (config.vocab_size, config.hidden_size);
+        let model = builder.child("model");
+        let embedding_options =
+            options.with_format(if tied { output_format } else { input_format });
+        let head = builder
+            .child("lm_head")
+            .with_options(options.with_format(output_format));
+        Ok(Self {
+            embed_tokens: Embedding::new(
+                &model.child("embed_tokens").with_options(embedding_options),
+                vocabulary,
+                width,
+            )?,
+            layers: (0..config.layers)
+                .map(|index| DecoderLayer::new(&model.child("layers").child(index), &config))
+                .collect::<Result<_>>()?,
+            norm: RmsNorm::new(&model.child("norm"), width, config.rms_norm_eps)?,
+            lm_head: (!tied)
+                .then(|| Linear::new(&head, width, vocabulary, false))
+                .transpose()?,
+            config,
+        })
+    }
+
+    /// The model's sizes and settings.
+    pub fn config(&self) -> &LlamaConfig {
+        &self.config
+    }
+
+    /// The device that holds the parameters.
+    pub fn device(&self) -> &Device {
+        self.embed_tokens.weight().value().device()
+    }
+
+    /// The logits at every position: `[batch, positions]` of ids to `[batch, positions, vocabulary]`.
+    pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        self.logits(&self.hidden_states(ids)?)
+    }
+
+    /// The first part of [`forward`](Self::forward), up to `[batch, positions, hidden]`.
+    ///
+    /// Logits are large. Pass a few rows at a time to [`logits`](Self::logits) to bound them.
+    pub fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
+        let [_, positions] = self.check_ids(ids, 0)?;
+        let rope = RopeTable::new(&self.config, positions, self.device())?;
+        let mut x = self.embed_tokens.forward(ids)?;
+        for layer in &self.layers {
+            x = layer.forward(&x, &rope, None)?;
+        }
+        self.norm.forward(&x)?.observe("model")
+    }
+
+    /// The last part of [`forward`](Self::forward): `[..., hidden]` to `[..., vocabulary]`.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        let logits = match &self.lm_head {
+            Some(lm_head) => lm_head.forward(hidden)?,
+            None => hidden
+                .linear(self.embed_tokens.weight(), None)?
+                .observe("lm_head")?,
+        };
+        logits.observe("model.logits")
+    }
+
+    /// Appends `ids` of `[batch, positions]` to `cache`, and gives the logits of the token that
+    /// follows them, as `[batch, vocabulary]`. On an error the cache keeps its length.
+    pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        let past = cache.len();
+        let [batch, positions] = self.check_ids(ids, past)?;
+        let storage = cache.reserve(&self.config, batch, past + positions, self.device())?;
+        let mut feed = |start: usize| {
+            let len = CHUNK.min(positions - start);
+            let rope = storage.rope.narrow(past + start, len)?;
+            let mut x = self.embed_tokens.forward(&ids.narrow(1, start, len)?)?;
+            for (layer, cache) in self.layers.iter().zip(&mut storage.layers) {
+                x = layer.forward(&x, &rope, Some((cache, past + start)))?;
+            }
+            x.narrow(1, len - 1, 1)
+        };
+        let mut last = feed(0)?;
+        for start in (CHUNK..positions).step_by(CHUNK) {
+            last = feed(start)?;
+        }
+        let logits = self
+            .logits(&self.norm.forward(&last)?.observe("model")?)?
+            .squeeze(1)?;
+        cache.advance(positions);
+        Ok(logits)
+    }
+
+    fn check_ids(&self, ids: &Tensor, past: usize) -> Result<[usize; 2]> {
+        let context = self.config.context_length;
+        let problem = match *ids.shape() {
+            [_, positions] if past + positions > context => {
+                format!(
+                    "{} tokens are more than the model's context of {context}",
+                    past + positions
+                )
+            }
+            [batch, positions] if ids.numel() > 0 => return Ok([batch, positions]),
+            _ => format!(
+                "expected ids of [batch, positions] that are not empty, got {:?}",
+                ids.shape()
+            ),
+        };
+        Err(CoreError::invalid_argument("llama", problem))
+    }
+}
+
+fn open_folder(folder: &Path) -> Result<(LlamaConfig, Checkpoint)> {
+    let mut config = config_json::read(&folder.join("config.json"))?;
+    let checkpoint = Checkpoint::open(folder)?;
+    let has_head = checkpoint.shape(HEAD).is_some();
+    let tied = *config.tied.get_or_insert(!has_head);
+    // Of two tied tensors a file keeps one, and tools differ on which.
+    let only_head = tied && has_head && checkpoint.shape(EMBEDDING).is_none();
+    // A model saved without its head has no `model.` either.
+    let bare = checkpoint.shape("norm.weight").is_some();
+    let checkpoint = checkpoint.with_naming(move |name| match name.strip_prefix("model.") {
+        _ if only_head && name == EMBEDDING => HEAD.into(),
+        Some(rest) if bare => rest.into(),
+        _ => name.into(),
+    });
+    Ok((config, checkpoint))
+}

@@ -1,0 +1,192 @@
+//! Walking a model's layers and parameters.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use tensorjack::{CoreError, Device, Result};
+
+use crate::{Checkpoint, Parameter, save_safetensors};
+
+/// A tree whose leaves are [`Parameter`]s. Implement it with [`impl_module!`](crate::impl_module).
+///
+/// An `Option` or a `Vec` of modules is a module.
+pub trait Module: Any {
+    /// The modules and parameters directly within this one.
+    fn children(&self) -> Vec<&dyn Module>;
+
+    /// The same as [`children`](Self::children), in the same order.
+    fn children_mut(&mut self) -> Vec<&mut dyn Module>;
+
+    /// Every outermost `T` in the tree, as in `model.find::<Linear>()`.
+    fn find<T: Module>(&self) -> Vec<&T>
+    where
+        Self: Sized,
+    {
+        find(self)
+    }
+
+    /// Every outermost `T` in the tree, to change.
+    fn find_mut<T: Module>(&mut self) -> Vec<&mut T>
+    where
+        Self: Sized,
+    {
+        find_mut(self)
+    }
+
+    /// Every parameter, in a fixed order.
+    fn parameters(&self) -> Vec<&Parameter> {
+        self.children()
+            .into_iter()
+            .flat_map(Module::parameters)
+            .collect()
+    }
+
+    /// Every parameter, in the order of [`parameters`](Self::parameters), to change.
+    fn parameters_mut(&mut self) -> Vec<&mut Parameter> {
+        self.children_mut()
+            .into_iter()
+            .flat_map(Module::parameters_mut)
+            .collect()
+    }
+
+    /// The parameter with this full name.
+    fn parameter_mut(&mut self, name: &str) -> Result<&mut Parameter> {
+        let found = self
+            .parameters_mut()
+            .into_iter()
+            .find(|parameter| parameter.name() == name);
+        found.ok_or_else(|| CoreError::invalid_config(format!("there is no parameter {name}")))
+    }
+
+    /// Freezes or thaws every parameter.
+    fn set_frozen(&mut self, frozen: bool) {
+        for parameter in self.parameters_mut() {
+            parameter.mark_frozen(frozen);
+        }
+    }
+
+    /// Moves every parameter to `device`. On an error none has moved.
+    fn move_to(&mut self, device: &Device) -> Result<()> {
+        let moved = self
+            .parameters()
+            .into_iter()
+            .map(|each| each.value().to_device(device));
+        let moved = moved.collect::<Result<Vec<_>>>()?;
+        self.parameters_mut()
+            .into_iter()
+            .zip(moved)
+            .try_for_each(|(each, value)| each.assign(value))
+    }
+
+    /// Writes every parameter to a safetensors file, atomically. Quantized ones are unpacked.
+    ///
+    /// Read it back through [`Builder::from_checkpoint`](crate::Builder::from_checkpoint) or
+    /// [`restore`](Self::restore).
+    fn save(&self, path: &Path) -> Result<()> {
+        let tensors = self
+            .parameters()
+            .into_iter()
+            .map(|each| Ok((each.name(), each.value().to_dense()?)));
+        // transformers refuses a file that has no such note.
+        let metadata = BTreeMap::from([("format".into(), "pt".into())]);
+        save_safetensors(path, tensors.collect::<Result<Vec<_>>>()?, &metadata)
+    }
+
+    /// Gives every parameter its values from `checkpoint`, keeping its dtype and device.
+    ///
+    /// Fails, and changes nothing, if one is missing, has another shape, or is quantized.
+    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let read = self.parameters().into_iter().map(|each| {
+            let old = each.tensor()?;
+            let (_, stored) = checkpoint.shaped(each.name(), old.shape())?;
+            stored.upload(old.device())?.to_dense()?.cast(old.dtype())
+        });
+        let read = read.collect::<Result<Vec<_>>>()?;
+        self.parameters_mut()
+            .into_iter()
+            .zip(read)
+            .try_for_each(|(each, value)| each.assign(value))
+    }
+}
+
+fn find<T: Module>(module: &dyn Module) -> Vec<&T> {
+    match (module as &dyn Any).downcast_ref() {
+        Some(found) => vec![found],
+        None => module.children().into_iter().flat_map(find).collect(),
+    }
+}
+
+fn find_mut<T: Module>(module: &mut dyn Module) -> Vec<&mut T> {
+    if (module as &dyn Any).is::<T>() {
+        return (module as &mut dyn Any)
+            .downcast_mut()
+            .into_iter()
+            .collect();
+    }
+    module
+        .children_mut()
+        .into_iter()
+        .flat_map(find_mut)
+        .collect()
+}
+
+/// Implements [`Module`] for a struct, given the fields that are modules or parameters.
+///
+/// ```
+/// use tensorjack_nn::{Linear, RmsNorm, impl_module};
+///
+/// struct Block {
+///     norm: RmsNorm,
+///     layers: Vec<Linear>,
+///     scale: f64,
+/// }
+/// impl_module!(Block { norm, layers });
+/// ```
+#[macro_export]
+macro_rules! impl_module {
+    ($type:ty { $($field:ident),* $(,)? }) => {
+        impl $crate::Module for $type {
+            fn children(&self) -> ::std::vec::Vec<&dyn $crate::Module> {
+                ::std::vec![$(&self.$field),*]
+            }
+
+            fn children_mut(&mut self) -> ::std::vec::Vec<&mut dyn $crate::Module> {
+                ::std::vec![$(&mut self.$field),*]
+            }
+        }
+    };
+}
+
+impl Module for Parameter {
+    fn children(&self) -> Vec<&dyn Module> {
+        Vec::new()
+    }
+
+    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
+        Vec::new()
+    }
+
+    fn parameters(&self) -> Vec<&Parameter> {
+        vec![self]
+    }
+
+    fn parameters_mut(&mut self) -> Vec<&mut Parameter> {
+        vec![self]
+    }
+}
+
+macro_rules! containers {
+    ($($container:ident),*) => {$(
+        impl<M: Module> Module for $container<M> {
+            fn children(&self) -> Vec<&dyn Module> {
+                self.iter().map(|module| module as _).collect()
+            }
+
+            fn children_mut(&mut self) -> Vec<&mut dyn Module> {
+                self.iter_mut().map(|module| module as _).collect()
+            }
+        }
+    )*};
+}
+containers!(Option, Vec);

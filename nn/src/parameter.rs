@@ -1,0 +1,156 @@
+//! A model's named tensors.
+
+use tensorjack::quant::QuantizedTensor;
+use tensorjack::{CoreError, DType, Device, Result, Tensor, Weight};
+
+/// What a [`Parameter`] holds.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum ParameterValue {
+    /// An ordinary tensor.
+    Dense(Tensor),
+    /// A matrix that stays packed on its device.
+    Quantized(QuantizedTensor),
+}
+
+impl ParameterValue {
+    /// The shape, as if unpacked.
+    pub fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Dense(tensor) => tensor.shape().into(),
+            Self::Quantized(matrix) => matrix.shape().into(),
+        }
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        self.storage().device()
+    }
+
+    /// The values as an ordinary tensor: itself, or a quantized matrix unpacked to `f32`.
+    pub fn to_dense(&self) -> Result<Tensor> {
+        match self {
+            Self::Dense(tensor) => Ok(tensor.clone()),
+            Self::Quantized(matrix) => matrix.dequantize(),
+        }
+    }
+
+    /// The same values on `device`.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        Ok(match self {
+            Self::Dense(tensor) => tensor.to_device(device)?.into(),
+            Self::Quantized(matrix) => matrix.to_device(device)?.into(),
+        })
+    }
+
+    /// The tensor that takes the memory: the values, or the packed bytes.
+    pub(crate) fn storage(&self) -> &Tensor {
+        match self {
+            Self::Dense(tensor) => tensor,
+            Self::Quantized(matrix) => matrix.packed(),
+        }
+    }
+
+    fn weight(&self) -> &dyn Weight {
+        match self {
+            Self::Dense(tensor) => tensor,
+            Self::Quantized(matrix) => matrix,
+        }
+    }
+}
+
+impl From<Tensor> for ParameterValue {
+    fn from(tensor: Tensor) -> Self {
+        Self::Dense(tensor)
+    }
+}
+
+impl From<QuantizedTensor> for ParameterValue {
+    fn from(matrix: QuantizedTensor) -> Self {
+        Self::Quantized(matrix)
+    }
+}
+
+/// A tensor of a model, under its full name, such as `model.layers.0.mlp.up_proj.weight`.
+///
+/// It is a [`Weight`], so [`Tensor::linear`] and [`Tensor::embedding`] take it packed or not.
+#[derive(Debug, Clone)]
+pub struct Parameter {
+    name: String,
+    value: ParameterValue,
+    frozen: bool,
+}
+
+impl Parameter {
+    /// A parameter that is not frozen, unless it is quantized.
+    pub fn new(name: impl Into<String>, value: impl Into<ParameterValue>) -> Self {
+        Self {
+            name: name.into(),
+            value: value.into(),
+            frozen: false,
+        }
+    }
+
+    /// The full name, as in a checkpoint.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it holds.
+    pub fn value(&self) -> &ParameterValue {
+        &self.value
+    }
+
+    /// The tensor. Fails if the parameter is quantized.
+    pub fn tensor(&self) -> Result<&Tensor> {
+        match &self.value {
+            ParameterValue::Dense(tensor) => Ok(tensor),
+            ParameterValue::Quantized(_) => Err(not_dense(&self.name)),
+        }
+    }
+
+    /// The tensor, to update in place. Fails if the parameter is quantized.
+    pub fn tensor_mut(&mut self) -> Result<&mut Tensor> {
+        match &mut self.value {
+            ParameterValue::Dense(tensor) => Ok(tensor),
+            ParameterValue::Quantized(_) => Err(not_dense(&self.name)),
+        }
+    }
+
+    /// Replaces the value with one of the same shape.
+    pub fn assign(&mut self, value: impl Into<ParameterValue>) -> Result<()> {
+        let value = value.into();
+        let (shape, given) = (self.value.shape(), value.shape());
+        if shape != given {
+            let name = &self.name;
+            return Err(CoreError::dim_mismatch(format!(
+                "{name} has shape {shape:?}, got {given:?}"
+            )));
+        }
+        self.value = value;
+        Ok(())
+    }
+
+    /// Whether training leaves it alone. A quantized parameter is always frozen.
+    pub fn is_frozen(&self) -> bool {
+        self.frozen || matches!(self.value, ParameterValue::Quantized(_))
+    }
+
+    pub(crate) fn mark_frozen(&mut self, frozen: bool) {
+        self.frozen = frozen;
+    }
+}
+
+fn not_dense(name: &str) -> CoreError {
+    CoreError::invalid_config(format!("{name} is quantized, and a plain tensor is needed"))
+}
+
+impl Weight for Parameter {
+    fn project(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        self.value.weight().project(x, bias)
+    }
+
+    fn look_up(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.value.weight().look_up(ids, dtype)
+    }
+}
