@@ -2,7 +2,10 @@
 
 mod backend;
 mod commands;
+mod hub;
+mod model;
 mod output;
+mod tokenizer;
 
 use std::process::ExitCode;
 
@@ -24,7 +27,6 @@ const EXIT_STATUSES: &str = "Exit status: 0 success; 1 a check found a differenc
 enum Outcome {
     Success = 0,
     /// The check ran and found a difference.
-    #[allow(dead_code)]
     Different = 1,
 }
 

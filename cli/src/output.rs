@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use tracing_subscriber::EnvFilter;
 
@@ -31,6 +32,12 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 pub fn note(text: impl Display) {
     // With stderr closed there is nobody left to tell.
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// A bar on stderr, shown only on a terminal and cleared when dropped. `template` is indicatif's.
+pub fn progress(total: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+    ProgressBar::new(total).with_style(style)
 }
 
 /// An error and its causes as one message, without the causes that it already quotes.

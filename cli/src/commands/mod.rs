@@ -1,8 +1,12 @@
 //! The subcommands, one in each file.
 
+mod bench;
 mod completions;
 mod conform;
 mod devices;
+mod generate;
+mod perplexity;
+mod quantize;
 mod replay;
 
 use anyhow::Result;
@@ -17,6 +21,14 @@ pub enum Command {
     Conform(conform::Args),
     /// Run a case file, and judge the cases that have answers
     Replay(replay::Args),
+    /// Continue a text, or answer a message, with a language model
+    Generate(generate::Args),
+    /// Time a language model's prefill and decode
+    Bench(bench::Args),
+    /// Write a model as a GGUF file
+    Quantize(quantize::Args),
+    /// Score a text with a language model
+    Perplexity(perplexity::Args),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Args),
 }
@@ -27,6 +39,10 @@ impl Command {
             Self::Devices(args) => devices::run(args),
             Self::Conform(args) => conform::run(args),
             Self::Replay(args) => replay::run(args),
+            Self::Generate(args) => generate::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Quantize(args) => quantize::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }

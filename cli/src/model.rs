@@ -1,0 +1,129 @@
+//! The flags that name a model and say how to run it.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tensorjack::op::Activations;
+use tensorjack::{Device, Tensor};
+use tensorjack_nn::{Llama, WeightFormat, WeightOptions};
+
+use crate::hub;
+use crate::tokenizer::Tokenizer;
+
+/// `--model`, `--weights` and `--threads`. Add them to a command with `#[command(flatten)]`.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A Hugging Face name, a folder or a .gguf file
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: PathBuf,
+    /// How to hold the weights: stored (as in the file), f32, f16, bf16, q8_0, q4_0 or nf4
+    #[arg(long, default_value_t, value_name = "FORMAT")]
+    pub weights: WeightFormat,
+    /// Threads for the cpu backend [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+}
+
+impl ModelArgs {
+    /// Finds the model on disk, downloading it if need be.
+    pub fn fetch(&self) -> Result<ModelFiles> {
+        let path = &self.model;
+        if path
+            .try_exists()
+            .with_context(|| format!("cannot read {}", path.display()))?
+        {
+            return Ok(ModelFiles { path: path.clone() });
+        }
+        let is_file_name = path
+            .extension()
+            .is_some_and(|end| end == "gguf" || end == "safetensors");
+        match path
+            .to_str()
+            .filter(|name| hub::is_name(name) && !is_file_name)
+        {
+            Some(name) => Ok(ModelFiles {
+                path: hub::fetch(name)?,
+            }),
+            None => bail!(
+                "{} does not exist; a model is a folder, a .gguf file or a Hugging Face name such as OWNER/NAME",
+                path.display()
+            ),
+        }
+    }
+
+    /// Applies `--threads`. [`load`](Self::load) does so itself.
+    pub fn set_threads(&self) -> Result<()> {
+        #[cfg(feature = "cpu")]
+        if let Some(threads) = self.threads {
+            tensorjack_cpu::set_threads(threads.get())?;
+        }
+        Ok(())
+    }
+
+    /// Loads the model as a Llama, with its weights as `--weights` says.
+    pub fn load(
+        &self,
+        files: &ModelFiles,
+        activations: Activations,
+        device: &Device,
+    ) -> Result<Llama> {
+        self.set_threads()?;
+        let options = WeightOptions::new()
+            .with_format(self.weights)
+            .with_activations(activations);
+        Ok(Llama::load(&files.path, options, device)?)
+    }
+}
+
+/// A model on disk.
+pub struct ModelFiles {
+    path: PathBuf,
+}
+
+impl ModelFiles {
+    /// A folder, or a GGUF file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        if self.path.is_dir() {
+            Tokenizer::from_folder(&self.path)
+        } else {
+            Tokenizer::from_gguf(&self.path)
+        }
+    }
+}
+
+/// The `--exact-activations` flag of the commands that round them by default.
+#[derive(clap::Args)]
+pub struct ActivationsArg {
+    /// Do not round activations to 8 bits in products with quantized weights
+    #[arg(long)]
+    exact_activations: bool,
+}
+
+impl ActivationsArg {
+    pub fn get(&self) -> Activations {
+        if self.exact_activations {
+            Activations::Exact
+        } else {
+            Activations::Int8
+        }
+    }
+}
+
+/// Token ids as a batch of one, on the model's device.
+pub fn upload_ids(ids: &[u32], model: &Llama) -> Result<Tensor> {
+    let vocabulary = model.config().vocab_size();
+    if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+        bail!("the tokenizer gave the id {id}, and the model's vocab_size is {vocabulary}");
+    }
+    Ok(Tensor::from_vec(
+        ids.to_vec(),
+        [1, ids.len()],
+        model.device(),
+    )?)
+}

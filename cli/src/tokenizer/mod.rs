@@ -1,0 +1,144 @@
+//! Text to token ids and back, from a model's folder or from a GGUF file.
+
+mod chat;
+mod from_gguf;
+mod splitting;
+mod stream;
+mod to_gguf;
+
+use std::panic;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+use tensorjack_nn::files::{read_json, read_text};
+
+pub use stream::TextStream;
+
+/// GGUF's kinds of token.
+mod kind {
+    pub const NORMAL: i32 = 1;
+    pub const UNKNOWN: i32 = 2;
+    pub const CONTROL: i32 = 3;
+    pub const USER_DEFINED: i32 = 4;
+    pub const UNUSED: i32 = 5;
+    pub const BYTE: i32 = 6;
+}
+
+/// What SentencePiece writes for a space.
+const SPACE: &str = "\u{2581}";
+
+/// A model's tokenizer, with its special tokens and its chat template.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    begin_token: Option<u32>,
+    /// The first is the one that chat templates know as `eos_token`.
+    end_tokens: Vec<u32>,
+    chat_template: Option<String>,
+}
+
+impl Tokenizer {
+    /// Reads `tokenizer.json`, and what the folder's other files say of special tokens and chats.
+    pub fn from_folder(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let inner = parse(&read_text(&path)?)
+            .with_context(|| format!("{} is not a valid tokenizer", path.display()))?;
+        let optional = |file: &str| match folder.join(file) {
+            path if path.exists() => read_json(path),
+            _ => Ok(Value::Null),
+        };
+        let settings = optional("tokenizer_config.json")?;
+        let named = |key: &str| {
+            inner.token_to_id(
+                settings[key]
+                    .as_str()
+                    .or(settings[key]["content"].as_str())?,
+            )
+        };
+        let (mut begin_token, mut end_tokens) =
+            (named("bos_token"), Vec::from_iter(named("eos_token")));
+        for file in ["generation_config.json", "config.json"] {
+            let json = optional(file)?;
+            let ids = |key| {
+                token_ids(&json, key).with_context(|| folder.join(file).display().to_string())
+            };
+            begin_token = begin_token.or(ids("bos_token_id")?.first().copied());
+            end_tokens.extend(ids("eos_token_id")?);
+        }
+        Ok(Self {
+            inner,
+            begin_token,
+            end_tokens,
+            chat_template: chat::read_template(folder, &settings)?,
+        })
+    }
+
+    /// The ids of `text`. With `add_special`, they are framed as the model expects a text to be.
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, add_special);
+        Ok(encoding
+            .map_err(|error| anyhow!("cannot tokenize the text: {error}"))?
+            .get_ids()
+            .into())
+    }
+
+    /// The text of `ids`, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner
+            .decode(ids, true)
+            .map_err(|error| anyhow!("cannot decode tokens: {error}"))
+    }
+
+    /// The token that [`encode`](Self::encode) puts before every text, if it puts one.
+    pub fn added_begin_token(&self) -> Result<Option<u32>> {
+        let (framed, bare) = (self.encode("a", true)?, self.encode("a", false)?);
+        Ok(framed
+            .first()
+            .copied()
+            .filter(|_| framed.first() != bare.first()))
+    }
+
+    /// The tokens that end a generation. The first is the one that ends a text or a turn.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+}
+
+/// A key that may be missing, null, a number or a list. A negative number also means none.
+fn token_ids(json: &Value, key: &str) -> Result<Vec<u32>> {
+    let value = &json[key];
+    let values = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
+    let mut ids = Vec::new();
+    for id in values.iter().filter(|id| !id.is_null()) {
+        match id.as_i64() {
+            Some(id) => ids.extend(u32::try_from(id)),
+            None => bail!("{key} is {value}; expected a token id or a list of them"),
+        }
+    }
+    Ok(ids)
+}
+
+fn parse(json: &str) -> Result<tokenizers::Tokenizer> {
+    // The library panics on some malformed files. The hook would print that beside our message.
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let parsed = panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
+    panic::set_hook(hook);
+    let mut tokenizer = match parsed {
+        Ok(parsed) => parsed.map_err(|error| anyhow!("{error}"))?,
+        Err(panic) => bail!(
+            "{}",
+            panic
+                .downcast_ref::<String>()
+                .map_or("it is malformed", String::as_str)
+        ),
+    };
+    // These are left over from training, and would silently cut or pad a prompt.
+    tokenizer
+        .with_padding(None)
+        .with_truncation(None)
+        .map_err(|error| anyhow!("{error}"))?;
+    Ok(tokenizer)
+}
