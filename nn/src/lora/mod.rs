@@ -1,0 +1,174 @@
+//! Low-rank adapters on linear layers.
+
+mod peft;
+
+pub use peft::{load_lora, save_lora};
+
+use std::collections::BTreeMap;
+
+use tensorjack::{CoreError, Result, Tensor, ValidatableConfig};
+
+use crate::{Adapter, Builder, Dropout, Init, Linear, Module, Parameter, impl_module};
+
+/// Which [`Linear`] layers get a LoRA adapter, and of what size.
+///
+/// An adapted layer adds `x Aᵀ Bᵀ * alpha / rank` to its output. Its own weight, float or
+/// quantized, stays as it is, and `B` starts at zero, so the model starts unchanged.
+#[derive(Debug, Clone, PartialEq)]
+#[must_use]
+pub struct LoraConfig {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+    targets: Vec<String>,
+}
+
+impl LoraConfig {
+    /// Adapters on every linear layer, with an alpha of twice the rank and no dropout.
+    pub fn new(rank: usize) -> Self {
+        Self {
+            rank,
+            alpha: 2.0 * rank as f64,
+            dropout: 0.0,
+            targets: Vec::new(),
+        }
+    }
+
+    /// Scales the adapter's output by `alpha / rank`.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Drops this share of the adapter's input, in [`train_mode`](crate::train_mode).
+    pub fn dropout(self, dropout: f64) -> Self {
+        Self { dropout, ..self }
+    }
+
+    /// Adapts only the layers whose paths end in one of these, such as `q_proj` or `3.mlp.up_proj`.
+    pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            targets: targets.into_iter().map(Into::into).collect(),
+            ..self
+        }
+    }
+
+    /// Freezes `model` and gives it new `f32` adapters, in place of any that it had.
+    ///
+    /// A target that names no layer is an error, and then nothing has changed.
+    pub fn attach(&self, model: &mut impl Module, seed: u64) -> Result<()> {
+        self.validate()?;
+        let mut layers = model.find::<Linear>();
+        if let Some(idle) = self
+            .targets
+            .iter()
+            .find(|target| !layers.iter().any(|layer| ends_in(layer.path(), target)))
+        {
+            return Err(CoreError::invalid_config(format!(
+                "the LoRA target `{idle}` names no linear layer"
+            )));
+        }
+        layers.retain(|layer| {
+            self.targets.is_empty()
+                || self
+                    .targets
+                    .iter()
+                    .any(|target| ends_in(layer.path(), target))
+        });
+        if layers.is_empty() {
+            return Err(CoreError::invalid_config(
+                "the model has no linear layer to adapt",
+            ));
+        }
+        let widest = layers
+            .iter()
+            .flat_map(|layer| layer.weight().value().shape())
+            .max()
+            .unwrap_or(0);
+        if self.rank > widest {
+            return Err(CoreError::invalid_config(format!(
+                "a rank of {} is more than the widest layer's {widest}",
+                self.rank
+            )));
+        }
+        let adapters = layers.into_iter().map(|layer| {
+            let builder = Builder::seeded(seed, layer.weight().value().device());
+            Lora::new(&builder, layer, self.rank, self.alpha, self.dropout)
+        });
+        let adapters = adapters.collect::<Result<_>>()?;
+        install(model, adapters);
+        Ok(())
+    }
+}
+
+impl ValidatableConfig for LoraConfig {
+    fn validate(&self) -> Result<()> {
+        let Self { rank, alpha, .. } = *self;
+        if rank == 0 || !alpha.is_finite() || alpha <= 0.0 {
+            return Err(CoreError::invalid_config(format!(
+                "LoRA's rank and alpha must be above 0, got {rank} and {alpha}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// Whether the last whole parts of `path` are `suffix`.
+fn ends_in(path: &str, suffix: &str) -> bool {
+    path.strip_suffix(suffix)
+        .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// Leaves `adapters` as the model's only ones, and as all that is not frozen.
+fn install(model: &mut impl Module, adapters: Vec<Lora>) {
+    let mut adapters: BTreeMap<_, _> = adapters
+        .into_iter()
+        .map(|lora| (lora.path.clone(), lora))
+        .collect();
+    model.set_frozen(true);
+    for layer in model.find_mut::<Linear>() {
+        let adapter = adapters.remove(layer.path());
+        layer.set_adapter(adapter.map(|lora| Box::new(lora) as _));
+    }
+}
+
+#[derive(Debug)]
+struct Lora {
+    /// The path of the layer that it adapts.
+    path: String,
+    rank: usize,
+    alpha: f64,
+    dropout: Dropout,
+    down: Parameter,
+    up: Parameter,
+}
+impl_module!(Lora { dropout, down, up });
+
+impl Lora {
+    fn new(root: &Builder, layer: &Linear, rank: usize, alpha: f64, dropout: f64) -> Result<Self> {
+        let (builder, shape) = (root.child(layer.path()), layer.weight().value().shape());
+        Ok(Self {
+            path: layer.path().into(),
+            rank,
+            alpha,
+            dropout: Dropout::new(&builder, dropout)?,
+            down: builder.parameter(
+                "lora_A.weight",
+                [rank, shape[1]],
+                Init::for_fan_in(shape[1]),
+            )?,
+            up: builder.parameter("lora_B.weight", [shape[0], rank], Init::Constant(0.0))?,
+        })
+    }
+}
+
+impl Adapter for Lora {
+    fn adapt(&self, x: &Tensor, mut output: Tensor) -> Result<Tensor> {
+        let x = self.dropout.mask(x)?.cast(x.dtype().accumulator())?;
+        // The scale goes on the narrow side, where it costs least.
+        let narrow = x
+            .linear(&self.down, None)?
+            .mul(self.alpha / self.rank as f64)?;
+        output.add_assign(&narrow.linear(&self.up, None)?.cast(output.dtype())?)?;
+        Ok(output)
+    }
+}

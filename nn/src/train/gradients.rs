@@ -1,0 +1,136 @@
+//! The gradients of a model's parameters.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tensorjack::{CoreError, DType, Result, Tensor};
+use tensorjack_autodiff::{backward, named_variable};
+
+use crate::{Module, Parameter};
+
+/// A gradient for each parameter that is not frozen, by name. Those of half types are `f32`.
+#[derive(Debug, Clone, Default)]
+pub struct Gradients {
+    by_name: BTreeMap<String, Tensor>,
+}
+
+impl Gradients {
+    /// No gradients yet, to [`accumulate`](Self::accumulate) into.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Computes `loss` on `model`, and adds its gradients to these. Gives the loss.
+    ///
+    /// Parameters are tracked only during this call, so any other use of the model costs nothing
+    /// extra. One that is not frozen and that the loss does not reach is an error.
+    pub fn accumulate<M: Module>(
+        &mut self,
+        model: &mut M,
+        loss: impl FnOnce(&M) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let (mut names, mut originals, mut variables, mut stand_ins) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for parameter in trainable(model) {
+            let tensor = parameter.tensor()?;
+            // Tracking a wide copy keeps a small gradient from being rounded to zero.
+            let variable = named_variable(
+                parameter.name(),
+                &tensor.cast(tensor.dtype().accumulator())?,
+            )?;
+            names.push(parameter.name().to_owned());
+            originals.push(tensor.clone());
+            stand_ins.push(variable.cast(tensor.dtype())?);
+            variables.push(variable);
+        }
+        check_names(&names)?;
+
+        assign(model, stand_ins)?;
+        let loss = loss(model);
+        assign(model, originals)?;
+        let loss = loss?;
+
+        for (name, gradient) in names
+            .into_iter()
+            .zip(backward(&loss, &variables.iter().collect::<Vec<_>>())?)
+        {
+            match self.by_name.get_mut(&name) {
+                Some(sum) => sum.add_assign(&gradient)?,
+                None => drop(self.by_name.insert(name, gradient)),
+            }
+        }
+        loss.detach()
+    }
+
+    /// The gradient of the parameter with this full name.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name)
+    }
+
+    /// Every name and gradient, in the order of the names.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.by_name
+            .iter()
+            .map(|(name, gradient)| (name.as_str(), gradient))
+    }
+
+    /// Multiplies every gradient by `factor`.
+    pub fn scale(&mut self, factor: f64) -> Result<()> {
+        self.by_name
+            .values_mut()
+            .try_for_each(|gradient| gradient.mul_assign(factor))
+    }
+
+    /// Scales the gradients down so that their joint Euclidean norm is at most `max_norm`, as
+    /// PyTorch's `clip_grad_norm_` does. Waits for the device.
+    ///
+    /// Gives the norm that they had. If that is not finite they are left alone: skip the step, or stop.
+    pub fn clip_norm(&mut self, max_norm: f64) -> Result<f64> {
+        if max_norm.is_nan() || max_norm <= 0.0 {
+            return Err(CoreError::invalid_config(format!(
+                "the largest norm must be above 0, got {max_norm}"
+            )));
+        }
+        let Some(device) = self.by_name.values().next().map(Tensor::device) else {
+            return Ok(0.0);
+        };
+        let squares = self.by_name.values().map(|each| {
+            each.mul(each)?
+                .sum_all()?
+                .cast(DType::F32)?
+                .to_device(device)
+        });
+        let squares = Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.to_vec::<f32>()?;
+        let norm = squares.into_iter().map(f64::from).sum::<f64>().sqrt();
+        let factor = max_norm / (norm + 1e-6);
+        if norm.is_finite() && factor < 1.0 {
+            self.scale(factor)?;
+        }
+        Ok(norm)
+    }
+}
+
+pub(super) fn trainable(model: &mut dyn Module) -> impl Iterator<Item = &mut Parameter> {
+    model
+        .parameters_mut()
+        .into_iter()
+        .filter(|parameter| !parameter.is_frozen())
+}
+
+fn assign(model: &mut dyn Module, tensors: Vec<Tensor>) -> Result<()> {
+    trainable(model)
+        .zip(tensors)
+        .try_for_each(|(parameter, tensor)| parameter.assign(tensor))
+}
+
+fn check_names(names: &[String]) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    match names.iter().find(|&name| !seen.insert(name)) {
+        Some(name) => Err(CoreError::invalid_config(format!(
+            "two parameters are called {name}; give each layer its own `Builder::child`"
+        ))),
+        None if names.is_empty() => Err(CoreError::invalid_config(
+            "there is nothing to train: every parameter is frozen",
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,46 @@
+//! A language model's loss.
+
+use tensorjack::{CoreError, DType, Result, Tensor};
+
+use crate::Llama;
+
+/// The most bytes of logits in one tensor, which keeps them under any GPU's buffer limit.
+const LOGIT_BYTES: usize = 32 << 20;
+
+impl Llama {
+    /// The mean cross-entropy of what should follow each of `ids`, which are `[batch, positions]`.
+    ///
+    /// `targets` has an entry for each id in row-major order. `None` leaves a position out, as for
+    /// a prompt or for padding on the right, and its logits are never computed.
+    pub fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
+        let (rows, classes): (Vec<u32>, Vec<u32>) = (0..)
+            .zip(targets)
+            .filter_map(|(row, &target)| Some((row, target?)))
+            .unzip();
+        let count = rows.len();
+        if targets.len() != ids.numel() || count == 0 {
+            let (ids, given) = (ids.numel(), targets.len());
+            let message = format!(
+                "expected a target for each of {ids} ids and one at least set, got {given} with {count} set"
+            );
+            return Err(CoreError::invalid_argument("loss", message));
+        }
+        let device = self.device();
+        let mut hidden = self.hidden_states(ids)?.flatten(0, 1)?;
+        if count < targets.len() {
+            hidden = hidden.index_select(0, &Tensor::from_vec(rows, [count], device)?)?;
+        }
+        let fitting = (LOGIT_BYTES / (self.config().vocab_size() * DType::F32.size())).max(1);
+        let chunk = count.div_ceil(count.div_ceil(fitting));
+        let mut loss = Tensor::zeros([], hidden.dtype(), device)?;
+        for (index, classes) in classes.chunks(chunk).enumerate() {
+            let logits = self.logits(&hidden.narrow(0, index * chunk, classes.len())?)?;
+            let mean = logits.cross_entropy(
+                &Tensor::from_vec(classes.to_vec(), [classes.len()], device)?,
+                None,
+            )?;
+            loss.add_assign(&mean.mul(classes.len() as f64 / count as f64)?)?;
+        }
+        Ok(loss)
+    }
+}
