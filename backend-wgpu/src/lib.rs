@@ -51,47 +51,60 @@ impl Provider for Wgpu {
                 found.adapters.len()
             ))
         })?;
-        let info = adapters::describe((index, adapter));
-        let descriptor = wgpu::DeviceDescriptor {
-            // CubeCL takes its features from the adapter, so the device must have those it may use.
-            required_features: adapter.features() & adapters::USED_FEATURES,
-            required_limits: adapter.limits(),
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
-            ..Default::default()
-        };
-        let (device, queue) = cubecl::future::block_on(adapter.request_device(&descriptor))
-            .map_err(|error| {
-                CoreError::device_not_available(format!(
-                    "{info} ({}) did not open: {error}",
-                    info.description()
-                ))
-                .with_source(error)
-            })?;
-
-        let (instance, backend) = (found.instance.clone(), adapter.get_info().backend);
-        let setup = WgpuSetup {
-            instance,
-            adapter: adapter.clone(),
-            device: device.clone(),
-            queue,
-            backend,
-        };
-        let options = RuntimeOptions {
-            tasks_max: LAUNCHES_IN_BATCH,
-            memory_config: Default::default(),
-        };
-        let builder = GpuBuilder::new(
-            WgpuRuntime::client(&cubecl_wgpu::init_device(setup, options)),
-            info,
-        );
-        // wgpu's own handler panics, on a thread where CubeCL would discard the panic.
-        let (errors, losses) = (builder.faults(), builder.faults());
-        device.on_uncaptured_error(Arc::new(move |error| {
-            errors.record(one_line(&error.to_string()))
-        }));
-        device.set_device_lost_callback(move |_, reason| losses.record(reason));
-        builder.build()
+        open(
+            &found.instance,
+            adapter,
+            adapter.limits(),
+            adapters::describe((index, adapter)),
+        )
     }
+}
+
+fn open(
+    instance: &wgpu::Instance,
+    adapter: &wgpu::Adapter,
+    limits: wgpu::Limits,
+    info: DeviceInfo,
+) -> Result<Arc<dyn Backend>> {
+    let descriptor = wgpu::DeviceDescriptor {
+        // CubeCL takes its features from the adapter, so the device must have those it may use.
+        required_features: adapter.features() & adapters::USED_FEATURES,
+        required_limits: limits,
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    };
+    let (device, queue) =
+        cubecl::future::block_on(adapter.request_device(&descriptor)).map_err(|error| {
+            CoreError::device_not_available(format!(
+                "{info} ({}) did not open: {error}",
+                info.description()
+            ))
+            .with_source(error)
+        })?;
+
+    let (instance, backend) = (instance.clone(), adapter.get_info().backend);
+    let setup = WgpuSetup {
+        instance,
+        adapter: adapter.clone(),
+        device: device.clone(),
+        queue,
+        backend,
+    };
+    let options = RuntimeOptions {
+        tasks_max: LAUNCHES_IN_BATCH,
+        memory_config: Default::default(),
+    };
+    let builder = GpuBuilder::new(
+        WgpuRuntime::client(&cubecl_wgpu::init_device(setup, options)),
+        info,
+    );
+    // wgpu's own handler panics, on a thread where CubeCL would discard the panic.
+    let (errors, losses) = (builder.faults(), builder.faults());
+    device.on_uncaptured_error(Arc::new(move |error| {
+        errors.record(one_line(&error.to_string()))
+    }));
+    device.set_device_lost_callback(move |_, reason| losses.record(reason));
+    builder.build()
 }
 
 /// CubeCL stalls at a batch's 64th launch, to wait for the parameters it has written.
@@ -99,4 +112,52 @@ const LAUNCHES_IN_BATCH: usize = 32;
 
 fn one_line(message: &str) -> String {
     message.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use tensorjack::{DType, Device, Tensor};
+
+    use super::{adapters, open};
+
+    #[test]
+    fn memory_that_the_driver_refuses_is_an_error_and_the_device_lives_on() {
+        let Ok(found) = adapters::found() else { return };
+        let adapter = &found.adapters[0];
+        // CubeCL does not know of this limit, so wgpu refuses as it would on a full device.
+        let bindings = 128 << 20;
+        let limits = wgpu::Limits {
+            max_buffer_size: bindings / 2,
+            max_storage_buffer_binding_size: bindings,
+            ..adapter.limits()
+        };
+        let device = Device::new(
+            open(
+                &found.instance,
+                adapter,
+                limits,
+                adapters::describe((0, adapter)),
+            )
+            .unwrap(),
+        );
+        let kept = Tensor::from_vec(vec![1.0f32, 2.0], [2], &device).unwrap();
+
+        let count = 20 << 20;
+        for _ in 0..2 {
+            let computed =
+                Tensor::ones([count], DType::F32, &device).and_then(|ones| ones.sum_all());
+            for result in [
+                computed,
+                Tensor::from_vec(vec![1.0f32; count], [count], &device),
+            ] {
+                let error = result.unwrap_err().to_string();
+                assert!(
+                    error.contains("out of memory") && error.contains(&(4 * count).to_string()),
+                    "{error}"
+                );
+            }
+            assert_eq!(kept.mul(2).unwrap().to_vec::<f32>().unwrap(), [2.0, 4.0]);
+        }
+        device.synchronize().unwrap();
+    }
 }

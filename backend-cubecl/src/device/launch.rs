@@ -5,6 +5,7 @@ use std::fmt::Debug;
 use std::hash::Hash;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use cubecl::ir::{ElemType, StorageType};
 use cubecl::prelude::{
@@ -227,7 +228,14 @@ impl Gpu {
         if known.is_some() {
             self.client.launch_again(dispatch);
         } else {
+            let start = Instant::now();
             self.client.launch_first(dispatch)?;
+            tracing::debug!(
+                kernel = source.name,
+                seconds = start.elapsed().as_secs_f32(),
+                "compiled"
+            );
+            tracing::trace!(kernel = ?source.key, "compiled");
             self.meter.count_compilation();
             lock(&self.kernels.0).insert(key, task);
         }

@@ -1,0 +1,9 @@
+//! The conformance suite on a CUDA GPU, and what can be checked without one.
+
+mod compile;
+mod simulated;
+
+use tensorjack::{DeviceConfig, get_device};
+use tensorjack_cuda as _;
+
+tensorjack_conformance::conformance_tests!(get_device(&DeviceConfig::new().with_backend("cuda")));

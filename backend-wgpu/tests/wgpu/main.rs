@@ -1,0 +1,19 @@
+//! The conformance suite on wgpu, and the behaviour that the GPU backends add to it.
+
+mod accuracy;
+mod custom;
+mod failures;
+mod fusion;
+
+use tensorjack::backend::Provider;
+use tensorjack::{Device, DeviceConfig, get_device};
+use tensorjack_wgpu::Wgpu;
+
+tensorjack_conformance::conformance_tests!(get_device(&DeviceConfig::new().with_backend("wgpu")));
+
+/// A device with counters of its own. With no adapter, the conformance tests say why, and fail
+/// if one is required.
+fn own_device() -> Option<Device> {
+    Wgpu.devices().ok()?;
+    Some(Device::new(Wgpu.open(0).unwrap()))
+}
