@@ -13,7 +13,7 @@ use crate::{grad, variable};
 /// use tensorjack::{DType, Tensor};
 /// use tensorjack_autodiff::GradientCheck;
 ///
-/// let x = Tensor::randn([2, 3], 1, DType::F64, &tensorjack_cpu::device())?;
+/// let x = Tensor::randn([2, 3], 1, DType::F64, &tensorjack_cpu::device()?)?;
 /// GradientCheck::new().run(&[&x], |inputs| inputs[0].softmax(-1))?;
 /// # Ok::<(), tensorjack::CoreError>(())
 /// ```

@@ -4,7 +4,7 @@
 //! use tensorjack::Tensor;
 //! use tensorjack_autodiff::{grad, variable};
 //!
-//! let x = variable(&Tensor::from_vec(vec![1.0_f32, -3.0], [2], &tensorjack_cpu::device())?)?;
+//! let x = variable(&Tensor::from_vec(vec![1.0_f32, -3.0], [2], &tensorjack_cpu::device()?)?)?;
 //! let loss = x.mul(&x)?.sum_all()?;
 //! assert_eq!(grad(&loss, &[&x])?[0].to_vec::<f32>()?, [2.0, -6.0]);
 //! # Ok::<(), tensorjack::CoreError>(())
