@@ -4,6 +4,7 @@ mod bench;
 mod completions;
 mod conform;
 mod devices;
+mod finetune;
 mod generate;
 mod perplexity;
 mod quantize;
@@ -29,6 +30,8 @@ pub enum Command {
     Quantize(quantize::Args),
     /// Score a text with a language model
     Perplexity(perplexity::Args),
+    /// Train a LoRA adapter for a language model
+    Finetune(Box<finetune::Args>),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Args),
 }
@@ -43,6 +46,7 @@ impl Command {
             Self::Bench(args) => bench::run(args),
             Self::Quantize(args) => quantize::run(args),
             Self::Perplexity(args) => perplexity::run(args),
+            Self::Finetune(args) => finetune::run(*args),
             Self::Completions(args) => completions::run(args),
         }
     }
