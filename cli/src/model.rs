@@ -115,6 +115,24 @@ impl ActivationsArg {
     }
 }
 
+/// The `--adapter` flag.
+#[derive(clap::Args)]
+pub struct AdapterArg {
+    /// A folder with a LoRA adapter in PEFT's format
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+}
+
+impl AdapterArg {
+    /// Attaches the adapter, if one was given.
+    pub fn attach(&self, model: &mut Llama) -> Result<()> {
+        if let Some(folder) = &self.adapter {
+            tensorjack_nn::load_lora(model, folder)?;
+        }
+        Ok(())
+    }
+}
+
 /// Token ids as a batch of one, on the model's device.
 pub fn upload_ids(ids: &[u32], model: &Llama) -> Result<Tensor> {
     let vocabulary = model.config().vocab_size();

@@ -36,7 +36,7 @@ impl Init {
 /// ```
 /// use tensorjack_nn::{Builder, Linear, Module};
 ///
-/// let root = Builder::seeded(7, &tensorjack_cpu::device());
+/// let root = Builder::seeded(7, &tensorjack_cpu::device()?);
 /// let layer = Linear::new(&root.child("encoder").child("dense"), 16, 4, true)?;
 /// assert_eq!(layer.parameters()[0].name(), "encoder.dense.weight");
 /// # Ok::<(), tensorjack::CoreError>(())

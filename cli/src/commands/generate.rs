@@ -9,7 +9,7 @@ use tensorjack::Tensor;
 use tensorjack_nn::KvCache;
 
 use crate::backend::BackendArg;
-use crate::model::{ActivationsArg, ModelArgs, upload_ids};
+use crate::model::{ActivationsArg, AdapterArg, ModelArgs, upload_ids};
 use crate::tokenizer::{TextStream, Tokenizer};
 use crate::{Outcome, output};
 
@@ -36,6 +36,8 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
+    adapter: AdapterArg,
+    #[command(flatten)]
     activations: ActivationsArg,
     #[command(flatten)]
     backend: BackendArg,
@@ -56,7 +58,8 @@ pub fn run(args: Args) -> Result<Outcome> {
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
     let prompt = encode_prompt(&args, &tokenizer)?;
-    let model = args.model.load(&files, args.activations.get(), &device)?;
+    let mut model = args.model.load(&files, args.activations.get(), &device)?;
+    args.adapter.attach(&mut model)?;
     let context = model.config().context_length();
     ensure!(
         prompt.len() <= context,
@@ -161,7 +164,7 @@ mod tests {
         let logits = Tensor::from_vec(
             [1.0, 4.0, 25.0].map(f32::ln).into(),
             [1, 3],
-            &tensorjack_cpu::device(),
+            &tensorjack_cpu::device()?,
         )?;
         let mut counts = [0_i32; 3];
         for step in 0..4000 {

@@ -8,7 +8,7 @@ use tensorjack_nn::Llama;
 use tensorjack_nn::files::read_text;
 
 use crate::backend::BackendArg;
-use crate::model::{ActivationsArg, ModelArgs, upload_ids};
+use crate::model::{ActivationsArg, AdapterArg, ModelArgs, upload_ids};
 use crate::tokenizer::Tokenizer;
 use crate::{Outcome, output};
 
@@ -27,6 +27,8 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
+    adapter: AdapterArg,
+    #[command(flatten)]
     activations: ActivationsArg,
     #[command(flatten)]
     backend: BackendArg,
@@ -40,7 +42,8 @@ pub fn run(args: Args) -> Result<Outcome> {
     let device = args.backend.open()?;
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
-    let model = args.model.load(&files, args.activations.get(), &device)?;
+    let mut model = args.model.load(&files, args.activations.get(), &device)?;
+    args.adapter.attach(&mut model)?;
     let longest = model.config().context_length();
     let context = args
         .context

@@ -69,11 +69,14 @@ fn build(metadata: &Metadata) -> Result<Tokenizer> {
         kinds.len() == tokens.len(),
         "tokenizer.ggml.token_type does not have one entry for each token"
     );
-    let vocabulary = Vocabulary {
-        ids: tokens.iter().copied().zip(0..).collect(),
-        tokens,
-        kinds,
-    };
+    // Padding has no text, so it stays out of the vocabulary.
+    let ids = tokens
+        .iter()
+        .copied()
+        .zip(0..)
+        .filter(|&(_, id)| kinds[id] != kind::UNUSED)
+        .collect();
+    let vocabulary = Vocabulary { tokens, kinds, ids };
 
     let (mut begin_token, mut end_token) = (settings.id("bos")?, settings.id("eos")?);
     let (mut json, begins_by_default) = match settings.get("model", Value::as_str)? {

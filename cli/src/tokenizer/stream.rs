@@ -47,3 +47,29 @@ impl<'a> TextStream<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spaces_between_tokens_are_kept_and_characters_are_never_split() -> Result<()> {
+        let inner = crate::tokenizer::parse(
+            r#"{"model": {"type": "BPE", "merges": [], "vocab": {"▁a": 0, "▁": 1, "<0xC3>": 2, "<0xA9>": 3}},
+                "decoder": {"type": "Sequence", "decoders": [
+                    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
+                    {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]}}"#,
+        )?;
+        let tokenizer = Tokenizer {
+            inner,
+            begin_token: None,
+            end_tokens: Vec::new(),
+            chat_template: None,
+        };
+        let mut stream = TextStream::new(&tokenizer, &[0]);
+        let pieces = [0, 1, 0, 2, 3, 2, 3, 2].map(|id| stream.push(id).unwrap());
+        assert_eq!(pieces, [" a", " ", " a", "", "é", "", "é", ""]);
+        assert_eq!(stream.held_back()?, "\u{fffd}");
+        Ok(())
+    }
+}

@@ -8,6 +8,7 @@ use super::rope::Rope;
 /// Far above any real model, and low enough that no product of two sizes overflows.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_HEAD_DIM: usize = 1 << 14;
+const MAX_CONTEXT: usize = i32::MAX as usize;
 
 /// The sizes and settings of a [`Llama`](super::Llama).
 #[derive(Debug, Clone, PartialEq)]
@@ -84,7 +85,7 @@ impl LlamaConfig {
             ("num_attention_heads", heads, MAX_HEAD_DIM),
             ("num_key_value_heads", key_heads, MAX_HEAD_DIM),
             ("head_dim", head_dim, MAX_HEAD_DIM),
-            ("max_position_embeddings", self.context_length, MAX_SIZE),
+            ("max_position_embeddings", self.context_length, MAX_CONTEXT),
         ] {
             if !(1..=most).contains(&size) {
                 return Err(format!("{name} is {size}; expected 1 to {most}"));

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use tensorjack::{Device, Result, Tensor};
+use tensorjack::{CoreError, Device, Result, Tensor};
 
 use super::LlamaConfig;
 
@@ -118,8 +118,15 @@ impl RopeTable {
         let table = |function: fn(f64) -> f64| {
             let angles =
                 (0..positions).flat_map(|at| frequencies.iter().map(move |each| at as f32 * each));
-            let values = angles.map(|angle| (function(angle.into()) * rope.magnitude) as f32);
-            Tensor::from_vec(values.collect(), [positions, frequencies.len()], device)
+            let mut values = Vec::new();
+            values
+                .try_reserve_exact(positions.saturating_mul(frequencies.len()))
+                .map_err(|error| {
+                    CoreError::oom(format!("no room for the angles of {positions} positions"))
+                        .with_source(error)
+                })?;
+            values.extend(angles.map(|angle| (function(angle.into()) * rope.magnitude) as f32));
+            Tensor::from_vec(values, [positions, frequencies.len()], device)
         };
         Ok(Self {
             cos: table(f64::cos)?,

@@ -1,0 +1,9 @@
+//! The binary, run as a user runs it, on tiny models that the tests make.
+#![cfg(feature = "cpu")]
+
+mod generate;
+mod hub;
+mod perplexity;
+mod quantize;
+mod support;
+mod usage;

@@ -1,0 +1,98 @@
+//! `quantize`, and running the files that it writes.
+
+use std::fs;
+
+use serde_json::json;
+use tensorjack_nn::gguf::{Value, read_metadata};
+
+use crate::support::*;
+
+const GENERATE: [&str; 5] = [
+    "generate",
+    "--prompt",
+    "the  theater</s>thé 123 🙂\n",
+    "--max-tokens",
+    "20",
+];
+
+fn quantize(model: &TinyModel, weights: &str) -> std::process::Command {
+    let mut command = model.command(&["quantize", "--weights", weights]);
+    command.arg("--out").arg(model.file("out.gguf"));
+    command
+}
+
+#[test]
+fn the_file_alone_runs_as_its_folder_does() {
+    for (model, weights) in [
+        (TinyModel::new(), "q4_0"),
+        (TinyModel::sentencepiece(), "q8_0"),
+    ] {
+        quantize(&model, weights).text();
+        let file = model.file("out.gguf");
+        // Writing over the file that is being read must work too.
+        on_model(&file, &["quantize"])
+            .arg("--out")
+            .arg(&file)
+            .text();
+        for chat in [None, Some("--chat")] {
+            let from_folder = model
+                .command(&GENERATE)
+                .args(["--weights", weights])
+                .args(chat)
+                .json();
+            assert_eq!(
+                on_model(&file, &GENERATE).args(chat).json(),
+                from_folder,
+                "{weights}"
+            );
+        }
+    }
+}
+
+#[test]
+fn what_gguf_cannot_hold_is_refused_and_the_old_file_stays() {
+    let model = TinyModel::new();
+    fs::write(model.file("out.gguf"), "old").unwrap();
+    quantize(&model, "nf4").assert_refused("nf4");
+    model.set(
+        "tokenizer.json",
+        "pre_tokenizer",
+        json!({"type": "Whitespace"}),
+    );
+    quantize(&model, "q8_0").assert_refused("Whitespace");
+    assert_eq!(fs::read(model.file("out.gguf")).unwrap(), b"old");
+}
+
+#[test]
+fn a_tokenizer_that_cannot_be_read_is_named() {
+    let model = TinyModel::new();
+    quantize(&model, "f16").text();
+    let file = model.file("out.gguf");
+    let whole = read_metadata(&file).unwrap();
+    let text = |text: &str| Value::String(text.into());
+    for (key, value, words) in [
+        ("model", text("rwkv"), "rwkv"),
+        ("pre", text("unheard-of"), "unheard-of"),
+        (
+            "tokens",
+            Value::U8(1),
+            "tokenizer.ggml.tokens has the wrong type",
+        ),
+        (
+            "token_type",
+            Value::Array(vec![]),
+            "one entry for each token",
+        ),
+        ("merges", Value::Array(vec![text("one")]), "not two tokens"),
+        (
+            "merges",
+            Value::Array(vec![text("x yz")]),
+            "cannot read the tokenizer",
+        ),
+    ] {
+        let mut metadata = whole.clone();
+        metadata.insert(format!("tokenizer.ggml.{key}"), value);
+        model.llama.save_gguf(&file, metadata).unwrap();
+        on_model(&file, &GENERATE).assert_refused(words);
+    }
+}
