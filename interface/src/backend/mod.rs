@@ -133,9 +133,6 @@ pub trait Provider: Sync {
 #[macro_export]
 macro_rules! register_backend {
     ($provider:expr) => {
-        #[allow(unexpected_cfgs)]
-        const _: () = {
-            $crate::__private::inventory::submit! { $crate::__private::Linked(&$provider) }
-        };
+        $crate::__private::inventory::submit! { $crate::__private::Linked(&$provider) }
     };
 }
