@@ -3,10 +3,12 @@
 //! Half types compute in `f32`, and all integers and bools in `i64`, which wraps to the same bits.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use tensorjack::{DType, Scalar};
+
+use crate::simd::dispatch;
 
 /// A type that kernels compute in.
 pub(crate) trait Wide: Pod + Default + PartialOrd + Send + Sync + From<bool> {

@@ -19,7 +19,10 @@ mod interop;
 mod kernels;
 mod memory;
 mod parallel;
+mod simd;
 mod storage;
+#[cfg(test)]
+mod tests;
 
 pub use candle_core;
 pub use custom::{CpuKernel, HostSlice};

@@ -1,10 +1,11 @@
 //! The primitive elementwise functions, over strips of each type that kernels compute in.
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use tensorjack::op::{BinaryOp, CompareOp, UnaryOp};
 
 use super::math;
 use crate::convert::{Wide, each};
+use crate::simd::dispatch;
 
 /// A type with the primitives' arithmetic. Ops that the interface refuses for it do nothing.
 pub(crate) trait Arithmetic: Wide {
@@ -62,7 +63,7 @@ pub(crate) fn compare<W: Wide>(level: Level, op: CompareOp, a: &[W], b: &[W], ou
 /// Maps a strip through a function of `math`.
 macro_rules! vectorized {
     ($level:expr, $x:expr, $out:expr, |$simd:ident, $value:ident| $body:expr) => {
-        fearless_simd::dispatch!($level, $simd => $crate::kernels::vector::map($simd, $x, $out, #[inline(always)] |$value| $body))
+        $crate::simd::dispatch!($level, $simd => $crate::kernels::vector::map($simd, $x, $out, #[inline(always)] |$value| $body))
     };
 }
 pub(crate) use vectorized;

@@ -1,6 +1,6 @@
 //! Attention that holds the scores of a few queries at a time, never the whole matrix.
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Result, Spec};
 
@@ -13,6 +13,7 @@ use crate::backend::Cpu;
 use crate::input::{Input, Scratch};
 use crate::memory::Block;
 use crate::parallel::{self, Disjoint};
+use crate::simd::dispatch;
 
 /// Queries that share each pass over the keys.
 const QUERY_BLOCK: usize = 4 * ROWS;

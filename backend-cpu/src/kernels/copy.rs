@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Layout, Result, Spec};
 
@@ -12,6 +12,7 @@ use crate::backend::Cpu;
 use crate::convert::{Wide, with_bits, with_wide};
 use crate::input::{Input, Scratch, copy_run};
 use crate::parallel;
+use crate::simd::dispatch;
 use crate::storage::Storage;
 
 /// Rows that a transposing copy writes together, so that each cache line it reads is used whole.

@@ -1,7 +1,6 @@
 //! Fills, ranges and random bits.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use fearless_simd::dispatch;
 use tensorjack::backend::Buffer;
 use tensorjack::{Result, Scalar, Spec};
 
@@ -9,6 +8,7 @@ use super::TASK;
 use crate::backend::Cpu;
 use crate::convert::{Wide, with_bits};
 use crate::parallel;
+use crate::simd::dispatch;
 
 pub(crate) fn fill(cpu: &Cpu, value: Scalar, output: &Spec) -> Result<Buffer> {
     let dtype = output.dtype();

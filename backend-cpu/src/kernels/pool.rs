@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use fearless_simd::dispatch;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::Window;
 use tensorjack::{Result, Spec};
@@ -12,6 +11,7 @@ use super::rows_a_task;
 use crate::backend::Cpu;
 use crate::input::{Input, Scratch, copy_run};
 use crate::parallel;
+use crate::simd::dispatch;
 
 /// Of `count` windows along `axis`, those whose `tap`-th element lies in an image of `size`, and
 /// where that element lies for the first of them.

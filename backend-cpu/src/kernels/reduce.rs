@@ -1,6 +1,6 @@
 //! Reductions and running sums along one dim.
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::ReduceOp;
 use tensorjack::{Result, Spec};
@@ -13,6 +13,7 @@ use crate::convert::{Wide, with_wide};
 use crate::input::{Input, Scratch};
 use crate::memory::Block;
 use crate::parallel;
+use crate::simd::dispatch;
 
 /// The most terms that one running total takes. Longer reductions go in rounds, which keeps them
 /// accurate, and gives threads parts that do not depend on how many threads there are.

@@ -1,6 +1,5 @@
 //! Fused ops that work on one row at a time: softmax, the norms and rotary embeddings.
 
-use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{Result, Spec};
@@ -11,6 +10,7 @@ use super::{STRIP, math, rows_a_task};
 use crate::backend::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
+use crate::simd::dispatch;
 
 /// Calls `work(row, x, out, scratch)` on each row of `len` elements.
 fn each_row(

@@ -1,12 +1,13 @@
 //! Kernels for products with one row on the left, which are bound by memory rather than arithmetic.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x8};
+use fearless_simd::{Level, f32x8};
 use half::f16;
 
 use super::tile::Rows;
 use crate::convert::bf16_to_f32;
 use crate::kernels::vector::{prefetch, splat};
+use crate::simd::dispatch;
 
 /// How far ahead of the weights being read their cache lines are asked for. Hardware prefetchers
 /// stop at each page boundary.

@@ -16,7 +16,7 @@ pub(crate) use unpack::unpacker;
 
 use std::borrow::Cow;
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Layout, Result, Spec};
 
@@ -25,6 +25,7 @@ use super::rows_a_task;
 use crate::backend::Cpu;
 use crate::input::{Input, Scratch, Walk};
 use crate::parallel;
+use crate::simd::dispatch;
 use blocked::{Right, Sizes};
 use tile::Rows;
 

@@ -131,9 +131,7 @@ pub(crate) fn packed_linear(
         format,
         &inputs[1],
         output,
-        |packed, out| match int8::kernel(cpu.level, format, x.rows)
-            .filter(|_| activations == Activations::Int8)
-        {
+        |packed, out| match int8::kernel(format).filter(|_| activations == Activations::Int8) {
             Some(kernel) => x.with_rows(out.len() / x.rows, |sizes, rows| {
                 kernel(cpu.level, sizes, rows, packed.bytes, out)
             }),

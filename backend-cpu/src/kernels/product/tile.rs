@@ -3,11 +3,12 @@
 //! A panel holds two vectors' worth of columns of the right matrix, one step of depth after
 //! another. The left matrix is read where it lies.
 
+use fearless_simd::Level;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 
 use crate::kernels::vector::{self, MAX_LANES, splat};
 use crate::parallel::Disjoint;
+use crate::simd::dispatch;
 
 /// Rows in a tile. With two vectors a row, that is twelve sums in registers.
 pub(crate) const ROWS: usize = 6;

@@ -1,7 +1,9 @@
 //! Reading each quantized format, as runs of 32 small integers under a scale.
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use tensorjack::quant::{NF4_LEVELS, QuantFormat};
+
+use crate::simd::dispatch;
 
 /// 32 weights, each `scale * code - offset`, with one scale for each half.
 #[derive(Clone, Copy)]
@@ -16,15 +18,22 @@ pub(crate) type Unpacker = fn(Level, &[u8], &mut [f32]);
 
 /// A block format whose weights are small integers.
 pub(super) trait Format {
-    const BYTES: usize;
-    const RUNS: usize = 1;
+    const FORMAT: QuantFormat;
+    const BYTES: usize = Self::FORMAT.block_bytes();
+    const RUNS: usize = Self::FORMAT.block_len() / 32;
+    /// Whether the halves of a run have different scales.
+    const HALVES: bool = matches!(Self::FORMAT, QuantFormat::Q6_K);
+    const OFFSETS: bool = matches!(
+        Self::FORMAT,
+        QuantFormat::Q4_1 | QuantFormat::Q5_1 | QuantFormat::Q4_K | QuantFormat::Q5_K
+    );
 
     fn run(block: &[u8], index: usize) -> Run;
 }
 
 /// An `f16` in the bytes from `at`. It is done with integers, so that it inlines on any processor.
 #[inline(always)]
-pub(super) fn half_at(block: &[u8], at: usize) -> f32 {
+fn half_at(block: &[u8], at: usize) -> f32 {
     let bits = u32::from(u16::from_le_bytes([block[at], block[at + 1]]));
     let size = bits & 0x7fff;
     let value = match size {
@@ -87,14 +96,13 @@ fn k_run(block: &[u8], index: usize, codes: [i8; 32]) -> Run {
 }
 
 macro_rules! formats {
-    ($($name:ident, $runs:expr, |$block:ident, $index:pat_param| $run:expr;)*) => {
+    ($($name:ident, |$block:ident, $index:pat_param| $run:expr;)*) => {
         $(
             #[allow(non_camel_case_types, reason = "it is the format's name")]
             pub(super) struct $name;
 
             impl Format for $name {
-                const BYTES: usize = QuantFormat::$name.block_bytes();
-                const RUNS: usize = $runs;
+                const FORMAT: QuantFormat = QuantFormat::$name;
 
                 #[inline(always)]
                 fn run($block: &[u8], $index: usize) -> Run {
@@ -115,26 +123,26 @@ macro_rules! formats {
 }
 
 formats! {
-    Q8_0, 1, |block, _| Run { codes: codes(|i| block[2 + i]), scales: [half_at(block, 0); 2], offset: 0.0 };
-    Q4_0, 1, |block, _| Run { codes: nibbles(&block[2..], |_| -8_i8 as u8), scales: [half_at(block, 0); 2], offset: 0.0 };
-    Q4_1, 1, |block, _| Run { codes: nibbles(&block[4..], |_| 0), scales: [half_at(block, 0); 2], offset: -half_at(block, 2) };
-    Q5_0, 1, |block, _| {
+    Q8_0, |block, _| Run { codes: codes(|i| block[2 + i]), scales: [half_at(block, 0); 2], offset: 0.0 };
+    Q4_0, |block, _| Run { codes: nibbles(&block[2..], |_| -8_i8 as u8), scales: [half_at(block, 0); 2], offset: 0.0 };
+    Q4_1, |block, _| Run { codes: nibbles(&block[4..], |_| 0), scales: [half_at(block, 0); 2], offset: -half_at(block, 2) };
+    Q5_0, |block, _| {
         let codes = nibbles(&block[6..], |i| fifth_bit(&block[2..6], i).wrapping_sub(16));
         Run { codes, scales: [half_at(block, 0); 2], offset: 0.0 }
     };
-    Q5_1, 1, |block, _| {
+    Q5_1, |block, _| {
         let codes = nibbles(&block[8..], |i| fifth_bit(&block[4..8], i));
         Run { codes, scales: [half_at(block, 0); 2], offset: -half_at(block, 2) }
     };
-    Q4_K, 8, |block, index| {
+    Q4_K, |block, index| {
         let low = &block[16 + index / 2 * 32..][..32];
         k_run(block, index, codes(|i| low[i] >> (index % 2 * 4) & 15))
     };
-    Q5_K, 8, |block, index| {
+    Q5_K, |block, index| {
         let (high, low) = (&block[16..48], &block[48 + index / 2 * 32..][..32]);
         k_run(block, index, codes(|i| low[i] >> (index % 2 * 4) & 15 | (high[i] >> index & 1) << 4))
     };
-    Q6_K, 8, |block, index| {
+    Q6_K, |block, index| {
         let (low, high) = (&block[index / 4 * 64 + index % 2 * 32..][..32], &block[128 + index / 4 * 32..][..32]);
         let codes = codes(|i| (low[i] >> (index / 2 % 2 * 4) & 15 | (high[i] >> (index % 4 * 2) & 3) << 4).wrapping_sub(32));
         let scale = |half: usize| half_at(block, 208) * f32::from(block[192 + 2 * index + half] as i8);

@@ -1,0 +1,119 @@
+//! Products at sizes that cross this backend's own blocks and tasks, on any number of threads.
+
+use tensorjack::op::Activations;
+use tensorjack::quant::QuantFormat;
+use tensorjack::{AttentionOptions, ConvOptions, DType, Quantize, Result, Tensor};
+use tensorjack_cpu::{device, set_threads, threads};
+
+fn random<const RANK: usize>(shape: [usize; RANK], seed: u64) -> Tensor {
+    Tensor::randn(shape, seed, DType::F32, &device().unwrap()).unwrap()
+}
+
+fn wide(x: &Tensor) -> Tensor {
+    x.cast(DType::F64).unwrap()
+}
+
+/// Holds `op` to `expected`, which is in `f64` and so took none of the `f32` kernels, and to the
+/// same bits on any number of threads.
+fn check(name: &str, tolerance: f64, expected: Result<Tensor>, op: impl Fn() -> Result<Tensor>) {
+    let (usual, first) = (threads(), op().unwrap());
+    let worst = wide(&first)
+        .sub(&expected.unwrap())
+        .unwrap()
+        .abs()
+        .unwrap()
+        .amax::<usize>([], false)
+        .unwrap();
+    let worst = worst.item::<f64>().unwrap();
+    assert!(worst <= tolerance, "{name} is off by {worst}");
+    for count in [1, 3, 7, usual] {
+        set_threads(count).unwrap();
+        assert!(
+            op().unwrap().to_bytes().unwrap() == first.to_bytes().unwrap(),
+            "{name} changes on {count} threads"
+        );
+    }
+}
+
+#[test]
+fn large_products_are_right_and_do_not_depend_on_the_threads() {
+    for (rows, depth, columns) in [
+        (1, 4160, 1100),
+        (3, 832, 1100),
+        (4, 64, 1100),
+        (131, 832, 301),
+        (700, 64, 20),
+    ] {
+        let name = format!("{rows}x{depth}x{columns}");
+        let (x, weight) = (
+            random([rows, depth], 1),
+            random([columns, depth], 2).cast(DType::BF16).unwrap(),
+        );
+        check(&name, 1e-3, wide(&x).linear(&weight, None), || {
+            x.linear(&weight, None)
+        });
+        let right = random([depth, columns], 3);
+        check(&name, 1e-3, wide(&x).matmul(&wide(&right)), || {
+            x.matmul(&right)
+        });
+
+        // Whole numbers up to 127 in each run are what rounding to 8 bits leaves unchanged.
+        let mut runs = x
+            .mul(30.0)
+            .unwrap()
+            .round()
+            .unwrap()
+            .clamp(-127, 127)
+            .unwrap()
+            .reshape([-1, 32])
+            .unwrap();
+        runs.slice_assign(&runs.narrow(1, 0, 1).unwrap().full_like(127).unwrap(), 1, 0)
+            .unwrap();
+        let (x, gradient) = (
+            runs.div(128.0).unwrap().reshape([rows, depth]).unwrap(),
+            random([rows, columns], 4),
+        );
+        for format in [QuantFormat::Q8_0, QuantFormat::Q4_0, QuantFormat::Nf4] {
+            let packed = format.quantize(&weight, x.device()).unwrap();
+            let (name, unpacked) = (
+                format!("{name} in {format}"),
+                wide(&packed.dequantize().unwrap()),
+            );
+            check(&name, 1e-3, wide(&gradient).matmul(&unpacked), || {
+                packed.left_multiply(&gradient)
+            });
+            for activations in [Activations::Exact, Activations::Int8] {
+                let packed = packed.clone().with_activations(activations);
+                check(&name, 1e-3, wide(&x).linear(&unpacked, None), || {
+                    x.linear(&packed, None)
+                });
+            }
+        }
+    }
+    for queries in [2, 77] {
+        let (q, k, v) = (
+            random([2, 4, queries, 24], 5),
+            random([2, 2, 600, 24], 6),
+            random([2, 2, 600, 72], 7),
+        );
+        let causal = AttentionOptions::new().causal(true);
+        check(
+            "attention",
+            1e-5,
+            wide(&q).attention(&wide(&k), &wide(&v), causal),
+            || q.attention(&k, &v, causal),
+        );
+    }
+    let (x, weight) = (random([2, 96, 41, 37], 8), random([26, 48, 3, 3], 9));
+    let options = ConvOptions::new()
+        .padding([2, 1])
+        .stride([1, 2])
+        .dilation([2, 1])
+        .groups(2);
+    check(
+        "conv2d",
+        1e-3,
+        wide(&x).conv2d(&wide(&weight), None, options),
+        || x.conv2d(&weight, None, options),
+    );
+}
