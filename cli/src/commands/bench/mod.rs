@@ -1,0 +1,125 @@
+//! `tensorjack bench`.
+
+mod ops;
+
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tensorjack_nn::{KvCache, Llama};
+
+use crate::backend::BackendArg;
+use crate::model::{ActivationsArg, ModelArgs, upload_ids};
+use crate::{Outcome, output};
+
+const TIMED_RUNS: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Time single ops in f32 instead of a model: all of them, or those whose names contain TEXT
+    #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "")]
+    ops: Option<String>,
+    /// Time one pass over this many tokens, with logits for the last only
+    #[arg(long, value_name = "N", default_value = "512")]
+    prompt_tokens: NonZeroUsize,
+    /// Time this many steps of one token, from an empty cache
+    #[arg(long, value_name = "N", default_value = "128")]
+    new_tokens: NonZeroUsize,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    activations: ActivationsArg,
+    #[command(flatten)]
+    backend: BackendArg,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let device = args.backend.open()?;
+    if let Some(filter) = &args.ops {
+        args.model.set_threads()?;
+        ops::run(&device, filter, args.json)?;
+        return Ok(Outcome::Success);
+    }
+    let model = args
+        .model
+        .load(&args.model.fetch()?, args.activations.get(), &device)?;
+    let (prompt_tokens, new_tokens) = (args.prompt_tokens.get(), args.new_tokens.get());
+    let (longest, context) = (
+        prompt_tokens.max(new_tokens),
+        model.config().context_length(),
+    );
+    ensure!(
+        longest <= context,
+        "{longest} tokens are more than the model's context of {context}"
+    );
+    let vocabulary = model.config().vocab_size();
+    let tokens: Vec<u32> = (0..longest)
+        .map(|index| ((100 + 37 * index) % vocabulary) as u32)
+        .collect();
+
+    let prefill = measure(&model, &tokens[..prompt_tokens], prompt_tokens)?;
+    let decode = measure(&model, &tokens[..new_tokens], 1)?;
+    if args.json {
+        let mut report = json!({
+            "backend": device.info().backend(),
+            "device": device.to_string(),
+            "prefill_tokens_per_s": prefill.tokens_per_second,
+            "decode_tokens_per_s": decode.tokens_per_second,
+        });
+        if !device.is_cpu() {
+            report["launches_per_token"] = decode.launches_per_token.into();
+        }
+        output::json(&report)?;
+    } else {
+        output::line(format_args!("{device}  {}", device.info().description()))?;
+        output::line(format_args!(
+            "prefill  {:>9.1} tokens/s",
+            prefill.tokens_per_second
+        ))?;
+        output::line(format_args!(
+            "decode   {:>9.1} tokens/s",
+            decode.tokens_per_second
+        ))?;
+        if !device.is_cpu() {
+            output::line(format_args!(
+                "launches {:>9.1} a token",
+                decode.launches_per_token
+            ))?;
+        }
+    }
+    Ok(Outcome::Success)
+}
+
+struct Speed {
+    tokens_per_second: f64,
+    launches_per_token: f64,
+}
+
+/// Feeds `tokens`, `step` at a time, and reads each step's likeliest token as generation does.
+/// Gives the median run after a warm-up.
+fn measure(model: &Llama, tokens: &[u32], step: usize) -> Result<Speed> {
+    let mut cache = KvCache::with_capacity(tokens.len());
+    let mut run = || {
+        cache.truncate(0);
+        let (start, launches) = (Instant::now(), model.device().counters().launches);
+        for ids in tokens.chunks(step) {
+            model
+                .next_logits(&upload_ids(ids, model)?, &mut cache)?
+                .argmax(-1, false)?
+                .item::<u32>()?;
+        }
+        anyhow::Ok(Speed {
+            tokens_per_second: tokens.len() as f64 / start.elapsed().as_secs_f64(),
+            launches_per_token: (model.device().counters().launches - launches) as f64
+                / tokens.len() as f64,
+        })
+    };
+    run()?;
+    let mut runs = (0..TIMED_RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    runs.sort_by(|a, b| a.tokens_per_second.total_cmp(&b.tokens_per_second));
+    Ok(runs.swap_remove(TIMED_RUNS / 2))
+}

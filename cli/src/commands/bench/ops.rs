@@ -1,0 +1,167 @@
+//! `tensorjack bench --ops`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde_json::json;
+use tensorjack::{AttentionOptions, ConvOptions, DType, Device, Tensor};
+
+use crate::output;
+
+const SAMPLES: usize = 7;
+const SAMPLE_TIME: Duration = Duration::from_millis(15);
+
+type Op = fn(&[Tensor]) -> tensorjack::Result<Tensor>;
+type Shapes = Vec<Vec<usize>>;
+
+/// Each op, with the shapes of its operands at each size that is timed.
+fn table() -> Vec<(&'static str, Op, Vec<Shapes>)> {
+    let matrices =
+        |operands: fn(usize, usize) -> Shapes| vec![operands(64, 256), operands(2048, 2048)];
+    let one = || matrices(|rows, columns| vec![vec![rows, columns]]);
+    let product = |m, k, n| vec![vec![m, k], vec![k, n]];
+    let products = vec![
+        product(64, 64, 64),
+        product(256, 256, 256),
+        product(1024, 1024, 1024),
+        product(1, 2048, 2048),
+        product(16, 2048, 2048),
+        product(4096, 64, 64),
+        vec![vec![32, 128, 64], vec![32, 64, 128]],
+    ];
+    let convolution = |inputs, side, outputs, kernel| {
+        vec![
+            vec![1, inputs, side, side],
+            vec![outputs, inputs, kernel, kernel],
+        ]
+    };
+    let convolutions = vec![
+        convolution(16, 32, 16, 3),
+        convolution(64, 56, 64, 3),
+        convolution(256, 56, 64, 1),
+    ];
+    let heads = |positions| vec![vec![1, 8, positions, 64]; 3];
+    vec![
+        ("matmul", |x| x[0].matmul(&x[1]), products),
+        (
+            "conv2d",
+            |x| {
+                x[0].conv2d(
+                    &x[1],
+                    None,
+                    ConvOptions::new().padding([x[1].size(2)? / 2; 2]),
+                )
+            },
+            convolutions,
+        ),
+        (
+            "causal_attention",
+            |x| x[0].attention(&x[1], &x[2], AttentionOptions::new().causal(true)),
+            vec![heads(64), heads(1024)],
+        ),
+        ("softmax", |x| x[0].softmax(-1), one()),
+        (
+            "layer_norm",
+            |x| x[0].layer_norm(Some(&x[1]), Some(&x[2]), 1e-5),
+            matrices(|rows, columns| vec![vec![rows, columns], vec![columns], vec![columns]]),
+        ),
+        (
+            "rms_norm",
+            |x| x[0].rms_norm(Some(&x[1]), 1e-5),
+            matrices(|rows, columns| vec![vec![rows, columns], vec![columns]]),
+        ),
+        ("sum_dim0", |x| x[0].sum([0], true), one()),
+        ("sum_dim1", |x| x[0].sum([1], true), one()),
+        ("amax_dim0", |x| x[0].amax([0], true), one()),
+        ("amax_dim1", |x| x[0].amax([1], true), one()),
+        (
+            "transposed_copy",
+            |x| x[0].transpose(0, 1)?.contiguous(),
+            one(),
+        ),
+        (
+            "swapped_heads_copy",
+            |x| x[0].transpose(1, 2)?.contiguous(),
+            vec![vec![vec![1, 32, 8, 64]], vec![vec![8, 512, 16, 64]]],
+        ),
+        (
+            "add",
+            |x| x[0].add(&x[1]),
+            [
+                vec![vec![vec![1, 1]; 2]],
+                matrices(|rows, columns| vec![vec![rows, columns]; 2]),
+            ]
+            .concat(),
+        ),
+        (
+            "add_row",
+            |x| x[0].add(&x[1]),
+            matrices(|rows, columns| vec![vec![rows, columns], vec![1, columns]]),
+        ),
+        ("exp", |x| x[0].exp(), one()),
+        ("gelu", |x| x[0].gelu(), one()),
+        (
+            "chain",
+            |x| x[0].mul(&x[1])?.add(&x[2])?.tanh()?.mul(0.5)?.exp(),
+            matrices(|rows, columns| vec![vec![rows, columns]; 3]),
+        ),
+    ]
+}
+
+/// Times the ops whose names contain `filter`, in `f32`.
+pub(super) fn run(device: &Device, filter: &str, as_json: bool) -> Result<()> {
+    let ops: Vec<_> = table()
+        .into_iter()
+        .filter(|(name, ..)| name.contains(filter))
+        .collect();
+    anyhow::ensure!(!ops.is_empty(), "no op's name contains `{filter}`");
+    let mut rows = Vec::new();
+    for (name, op, sizes) in ops {
+        for shapes in sizes {
+            let inputs = shapes
+                .iter()
+                .zip(0..)
+                .map(|(shape, seed)| Tensor::randn(shape, seed, DType::F32, device));
+            let seconds = median_seconds(op, &inputs.collect::<Result<Vec<_>, _>>()?, device)?;
+            if !as_json {
+                output::line(format_args!(
+                    "{name:<19}{:>12.2} µs  {shapes:?}",
+                    seconds * 1e6
+                ))?;
+            }
+            rows.push(json!({ "op": name, "shapes": shapes, "seconds": seconds }));
+        }
+    }
+    if as_json {
+        let info = device.info();
+        output::json(
+            &json!({ "backend": info.backend(), "description": info.description(), "ops": rows }),
+        )?;
+    }
+    Ok(())
+}
+
+fn median_seconds(op: Op, inputs: &[Tensor], device: &Device) -> Result<f64> {
+    let time = |calls: u32| {
+        let start = Instant::now();
+        for _ in 0..calls {
+            // A lazy backend never computes a result that is dropped before the wait.
+            let _result = op(inputs)?;
+            if !device.is_cpu() {
+                device.synchronize()?;
+            }
+        }
+        anyhow::Ok(start.elapsed())
+    };
+    // The first call may compile a kernel. Finding how many calls fill a sample warms up the rest.
+    time(1)?;
+    let mut calls = 1;
+    while time(calls)? < SAMPLE_TIME {
+        calls *= 2;
+    }
+    let mut samples = (0..SAMPLES)
+        .map(|_| time(calls))
+        .collect::<Result<Vec<_>>>()?;
+    samples.sort();
+    Ok(samples[SAMPLES / 2].as_secs_f64() / f64::from(calls))
+}
