@@ -61,7 +61,7 @@ impl Memory {
     /// A handle to the whole words that hold the first `bytes`.
     pub(crate) fn prefix(&self, bytes: usize) -> Handle {
         self.handle()
-            .offset_end(self.handle.size() - bytes.next_multiple_of(4) as u64)
+            .offset_end(self.handle.size_in_used() - bytes.next_multiple_of(4) as u64)
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -72,7 +72,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         let Some(pool) = &self.pool else { return };
-        let (size, mut shelves) = (self.handle.size() as usize, lock(&pool.0));
+        let (size, mut shelves) = (self.handle.size_in_used() as usize, lock(&pool.0));
         shelves.by_size.entry(size).or_default().push(self.handle());
         shelves.idle_bytes += size;
         shelves.lent_bytes -= size;
