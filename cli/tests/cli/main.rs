@@ -1,6 +1,8 @@
 //! The binary, run as a user runs it, on tiny models that the tests make.
 #![cfg(feature = "cpu")]
 
+mod conform;
+mod finetune;
 mod generate;
 mod hub;
 mod perplexity;

@@ -9,8 +9,8 @@ use tensorjack::intercept::{Call, Interceptor};
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{DType, Device, HostBytes, Layout, Result, Spec, Tensor};
 
-use super::Script;
 use super::run::{attempt, read};
+use super::{CaseTensor, Script};
 use crate::Tolerance;
 use crate::array::Array;
 
@@ -40,7 +40,13 @@ pub(crate) fn check(
                     .map_err(|fault| format!("{context}, {name} {fault}"))
             })
     };
-    unchanged(case, buffers)?;
+    let all_unchanged = |buffers: &[Tensor]| {
+        case.inputs
+            .iter()
+            .zip(buffers)
+            .try_for_each(|((name, input), buffer)| unchanged(name, input, buffer))
+    };
+    all_unchanged(buffers)?;
 
     let watcher = Arc::new(Watcher::default());
     // A backend may treat uploads as read-only, so this run gets buffers that it made itself.
@@ -50,7 +56,7 @@ pub(crate) fn check(
     same("on a second run", &|| {
         case.run(&owned, &device.with_interceptor(watcher.clone()), None)
     })?;
-    unchanged(case, &owned)?;
+    all_unchanged(&owned)?;
     let route = watcher.route();
 
     let has_dense_input = case.inputs.values().any(|input| input.view.is_none());
@@ -63,17 +69,16 @@ pub(crate) fn check(
     Ok(route)
 }
 
-fn unchanged(case: &Script, buffers: &[Tensor]) -> Result<(), String> {
-    for ((name, input), buffer) in case.inputs.iter().zip(buffers) {
-        let after = attempt(|| read(buffer))
-            .map_err(|stop| format!("reading {name} back failed: {stop}"))?;
-        let before = Array::from_bytes(after.dtype, &after.shape, &input.buffer());
-        let changed = |fault| format!("the buffer of the input {name} changed: {fault}");
-        Tolerance::default()
-            .compare(&after, &before)
-            .map_err(changed)?;
-    }
-    Ok(())
+/// Checks that the whole buffer of an input holds what was put in it.
+pub(crate) fn unchanged(name: &str, input: &CaseTensor, buffer: &Tensor) -> Result<(), String> {
+    let after = attempt(|| read(buffer))
+        .map_err(|stop| format!("reading input {name} back failed: {stop}"))?;
+    let before = Array::from_bytes(after.dtype, &after.shape, &input.buffer());
+    let changed = |fault| format!("input {name} changed: its buffer {fault}");
+    Tolerance::default()
+        .compare(&after, &before)
+        .map(drop)
+        .map_err(changed)
 }
 
 /// A dense copy that the backend made.

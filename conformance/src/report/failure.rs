@@ -10,9 +10,6 @@ use tensorjack::backend::DeviceInfo;
 use crate::case::Script;
 use crate::{Case, Error};
 
-/// The most elements in a case worth saving. A larger one is run again by its name.
-const MAX_SAVED_ELEMENTS: usize = 1 << 20;
-
 /// A case that failed. It prints with its worst element, and its shrunk form if it has one.
 #[derive(Debug)]
 pub struct Failure {
@@ -34,13 +31,7 @@ impl Failure {
     }
 
     pub(crate) fn attach(&mut self, case: Script, message: &str) {
-        let tensors = case
-            .inputs
-            .values()
-            .chain(case.expect.iter().flat_map(|expect| expect.values()));
-        if tensors.map(|tensor| tensor.array.len()).sum::<usize>() <= MAX_SAVED_ELEMENTS {
-            self.shrunk = Some((Case(case), message.into()));
-        }
+        self.shrunk = Some((Case(case), message.into()));
     }
 
     pub(crate) fn save(&mut self, folder: &Path, device: &DeviceInfo) {

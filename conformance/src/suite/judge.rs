@@ -19,12 +19,14 @@ use crate::report::Verdict;
 /// The dtypes that no backend may decline.
 const MANDATORY: [DType; 4] = [DType::F32, DType::I32, DType::U32, DType::Bool];
 
-/// Above this many elements a case is there for its size alone, and runs once.
-const MAX_RERUN_ELEMENTS: usize = 1 << 20;
+/// Above this many elements a case is there for its size alone: it runs once, and is not saved.
+pub(super) const GIANT_ELEMENTS: usize = 1 << 20;
 
 pub(super) struct Fault {
     pub kind: FaultKind,
     pub message: String,
+    /// The elements in the inputs and in the outputs, if there were any.
+    pub elements: usize,
 }
 
 /// A smaller case shows the same fault only if it fails in the same way.
@@ -34,16 +36,30 @@ pub(super) enum FaultKind {
     Invariant,
     Error(Discriminant<CoreError>),
     Panic,
-    /// It did not fail as it should, which holds for one case alone.
+    /// A valid call was refused, or an invalid one was not. Any change could cause the same.
     Refusal,
 }
 
 pub(super) fn judge(case: &Script, device: &Device) -> Result<Verdict, Fault> {
-    let fault = |kind| move |message| Fault { kind, message };
     let run = attempt(|| {
         let buffers = case.upload(device)?;
         Ok((case.run(&buffers, device, None)?, buffers))
     });
+    let results = run.iter().flat_map(|(outputs, _)| outputs);
+    let elements = case
+        .inputs
+        .values()
+        .map(|input| &input.array)
+        .chain(results)
+        .map(Array::len)
+        .sum();
+    let fault = |kind| {
+        move |message| Fault {
+            kind,
+            message,
+            elements,
+        }
+    };
     let (outputs, buffers) = match run {
         Err(stop) if is_excused(case, &stop, device) => {
             return Ok(Verdict::Unsupported(stop.to_string()));
@@ -56,6 +72,9 @@ pub(super) fn judge(case: &Script, device: &Device) -> Result<Verdict, Fault> {
                 share: 0.0,
                 route: None,
             });
+        }
+        Err(Stop::Error(error @ CoreError::InvalidArgument { .. })) => {
+            return Err(fault(FaultKind::Refusal)(error.to_string()));
         }
         Err(Stop::Error(error)) => {
             return Err(fault(FaultKind::Error(discriminant(&error)))(
@@ -82,17 +101,12 @@ pub(super) fn judge(case: &Script, device: &Device) -> Result<Verdict, Fault> {
                 .map_err(fault(FaultKind::Value))?,
         );
     }
-    let route = match size(case).max(outputs.iter().map(Array::len).sum()) {
-        ..=MAX_RERUN_ELEMENTS => invariants::check(case, device, &buffers, &outputs)
+    let route = match elements {
+        ..=GIANT_ELEMENTS => invariants::check(case, device, &buffers, &outputs)
             .map_err(fault(FaultKind::Invariant))?,
         _ => None,
     };
     Ok(Verdict::Passed { share, route })
-}
-
-/// The elements in a case's inputs.
-pub(super) fn size(case: &Script) -> usize {
-    case.inputs.values().map(|input| input.array.len()).sum()
 }
 
 /// Whether the case stopped at an optional dtype that it needs itself and the device disclaims.

@@ -7,7 +7,7 @@ mod judge;
 mod layout;
 mod shrink;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 pub(crate) mod values;
 
 use std::collections::BTreeSet;
@@ -123,7 +123,9 @@ impl Suite {
                             let mut failure = Failure::new(&name, &fault.message);
                             if shrunk_ops.len() < MAX_SHRUNK && shrunk_ops.insert(op) {
                                 let (case, fault) = shrink::shrink(case, fault, device);
-                                failure.attach(judge::with_answers(case), &fault.message);
+                                if fault.elements <= judge::GIANT_ELEMENTS {
+                                    failure.attach(judge::with_answers(case), &fault.message);
+                                }
                             }
                             if let Some(folder) = &self.failure_folder {
                                 failure.save(folder, device.info());

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use tensorjack::Device;
 
-use super::judge::{Fault, FaultKind, judge, size};
+use super::judge::{Fault, FaultKind, judge};
 use crate::array::Array;
 use crate::case::{CaseTensor, Script};
 use crate::number::Number;
+use crate::oracle;
 
-/// The work allowed for one failure, in input elements tried.
-const BUDGET: usize = 4_000_000;
+/// The work allowed for one failure, in elements tried.
+const BUDGET: usize = 8_000_000;
 /// What a trial costs however small it is.
 const TRIAL_COST: usize = 10_000;
 
@@ -39,15 +40,15 @@ pub(super) fn shrink(mut case: Script, mut fault: Fault, device: &Device) -> (Sc
             let Some(candidate) = changed(&case, change) else {
                 continue;
             };
+            spent += TRIAL_COST + fault.elements;
             if spent > BUDGET {
                 break 'smaller;
             }
-            spent += TRIAL_COST + size(&candidate);
-            // A cut that leaves the call invalid fails in another way, and so is not taken.
-            if let Some(again) = judge(&candidate, device)
-                .err()
-                .filter(|again| again.kind == fault.kind)
-            {
+            // After a cut, shapes that do not agree fail in another way, and the oracle refuses
+            // indices that no longer fit.
+            let is_same =
+                |again: &Fault| again.kind == fault.kind && oracle::evaluate(&candidate).is_ok();
+            if let Some(again) = judge(&candidate, device).err().filter(is_same) {
                 (case, fault) = (candidate, again);
                 continue 'smaller;
             }

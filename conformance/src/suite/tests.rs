@@ -1,1 +1,179 @@
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tensorjack::quant::QuantFormat;
+use tensorjack::{CoreError, DType};
+
+use super::{Kind, Layout, Suite, catalog};
+use crate::case::Script;
+use crate::case::call::{Binary, Call, Reduction, Unary};
+use crate::case::run::{Stop, attempt};
+
+/// The first case of each op, which has ordinary values and a modest size.
+pub(crate) fn one_case_of_each_op() -> Vec<Script> {
+    let (mut seen, mut cases) = (BTreeSet::new(), Vec::new());
+    Suite::new().for_each(|plan| {
+        if let (Kind::Case(build), true) = (plan.kind, seen.insert(plan.op)) {
+            cases.push(build(&plan.name));
+        }
+        ControlFlow::Continue(())
+    });
+    cases
+}
+
+/// The names of an enum's variants, as serde lists them when it meets an unknown one.
+fn variants<T: DeserializeOwned>() -> Vec<String> {
+    let error = T::deserialize(json!("?")).err().unwrap().to_string();
+    error
+        .split('`')
+        .skip(3)
+        .step_by(2)
+        .map(String::from)
+        .collect()
+}
+
+/// Every op that a step can name, but for those that stand for others.
+fn all_ops() -> Vec<String> {
+    let ops = [
+        variants::<Call>(),
+        variants::<Unary>(),
+        variants::<Binary>(),
+        variants::<Reduction>(),
+    ]
+    .concat();
+    ops.into_iter()
+        .filter(|op| op != "grad" && op != "apply")
+        .collect()
+}
+
+#[test]
+fn every_op_has_cases_in_every_dtype_that_it_takes_and_every_layout() {
+    let (names, device) = (Suite::new().names(), tensorjack_cpu::device().unwrap());
+    let cells: BTreeSet<_> = names
+        .iter()
+        .map(|name| {
+            name.split('/')
+                .skip(1)
+                .take(3)
+                .collect::<Vec<_>>()
+                .join("/")
+        })
+        .collect();
+    let entries: Vec<_> = catalog::families()
+        .into_iter()
+        .flat_map(|(_, entries)| entries)
+        .collect();
+    assert!(all_ops().len() > 100);
+    let mut missing = Vec::new();
+    for op in all_ops() {
+        let entry = entries
+            .iter()
+            .find(|entry| entry.op == op)
+            .unwrap_or_else(|| panic!("{op} has no cases"));
+        for &dtype in DType::ALL {
+            // The interface, and not the catalog, has the last word on what an op takes.
+            let case = entry.forms[0].case("", &op, dtype, Layout::Contiguous);
+            let run = attempt(|| case.run(&case.upload(&device)?, &device, None));
+            if !matches!(run, Err(Stop::Error(CoreError::InvalidArgument { .. }))) {
+                let layouts = &Layout::UNIFORM[..if case.inputs.is_empty() { 1 } else { 5 }];
+                missing.extend(
+                    layouts
+                        .iter()
+                        .map(|layout| format!("{op}/{dtype}/{}", layout.name()))
+                        .filter(|cell| !cells.contains(cell)),
+                );
+            }
+        }
+    }
+    assert_eq!(missing, [""; 0]);
+}
+
+#[test]
+fn every_quantized_format_has_cases() {
+    for format in QuantFormat::ALL {
+        for op in [
+            "dequantize",
+            "packed_linear",
+            "packed_linear_int8",
+            "packed_matmul",
+            "packed_embedding",
+        ] {
+            assert!(
+                !Suite::new()
+                    .with_filter(format!("/{op}/f32/offset/{format}-"))
+                    .names()
+                    .is_empty()
+            );
+        }
+    }
+}
+
+#[test]
+fn names_are_unique_and_each_is_in_one_test_of_the_macro() {
+    let names = Suite::new().names();
+    let mut seen = BTreeSet::new();
+    assert_eq!(
+        names
+            .iter()
+            .filter(|name| !seen.insert(*name))
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
+    let families: BTreeSet<_> = names
+        .iter()
+        .filter_map(|name| name.split('/').next())
+        .collect();
+    for family in families {
+        let listed = include_str!("../harness.rs")
+            .lines()
+            .find(|line| line.contains("movement elementwise"))
+            .unwrap();
+        assert!(
+            listed.split_whitespace().any(|word| word == family),
+            "{family}"
+        );
+        let filter = format!("{family}/");
+        assert!(
+            names
+                .iter()
+                .all(|name| name.contains(&filter) == name.starts_with(&filter)),
+            "{family}"
+        );
+    }
+}
+
+#[test]
+fn a_name_always_means_the_same_values() {
+    let case = one_case_of_each_op()
+        .into_iter()
+        .find(|case| case.steps[0].op == "neg")
+        .unwrap();
+    let first = Vec::<f32>::deserialize(&json!(case.inputs["x0"])["values"]).unwrap();
+    assert_eq!(
+        (case.name.as_str(), &first[..2]),
+        (
+            "elementwise/neg/f32/contiguous/3x5x16",
+            &[-2.310395, -3.9565501][..]
+        )
+    );
+}
+
+#[test]
+fn the_manual_has_every_op() {
+    let manual = include_str!("../../../docs/ops.md");
+    let documented = |op: &String| {
+        [format!("`{op}`"), format!("`{op}(")]
+            .iter()
+            .any(|mention| manual.contains(mention))
+    };
+    assert_eq!(
+        all_ops()
+            .iter()
+            .filter(|op| !documented(op))
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
+}
