@@ -1,9 +1,12 @@
 //! The crate as its users see it, on the CPU backend.
 
+mod capture;
 mod checkpoint;
 mod config;
 mod files;
 mod gguf;
 mod llama;
+mod lora;
 mod module;
 mod support;
+mod train;

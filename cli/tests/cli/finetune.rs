@@ -1,0 +1,265 @@
+//! `finetune`.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const TEXT: &str = "the heat at the théâtre, 12 times over, and then the heat once more\n";
+
+fn finetune(model: &TinyModel, data: (&str, &str), out: &str, flags: &str) -> Command {
+    fs::write(model.file(data.0), data.1).unwrap();
+    let mut command = model.command(&["finetune"]);
+    command
+        .args(flags.split_whitespace())
+        .arg("--data")
+        .arg(model.file(data.0))
+        .arg("--out")
+        .arg(model.file(out));
+    command
+}
+
+fn on_text(model: &TinyModel, out: &str, flags: &str) -> Command {
+    finetune(
+        model,
+        ("data.txt", TEXT),
+        out,
+        &format!("--context 8 {flags}"),
+    )
+}
+
+fn adapter(model: &TinyModel, out: &str) -> Vec<u8> {
+    fs::read(model.file(out).join("adapter_model.safetensors")).unwrap()
+}
+
+fn losses(result: &Value) -> Vec<f64> {
+    serde_json::from_value(result["losses"].clone()).unwrap()
+}
+
+/// Asserts exit status 2, with `words` after whatever progress came first.
+#[track_caller]
+fn assert_stops(mut command: Command, words: &str) {
+    let output = command.output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(2) && log.contains(words),
+        "expected {words:?} in: {log}"
+    );
+}
+
+/// The base model's loss at each token of the parts that are marked as learned.
+fn base_losses(model: &TinyModel, parts: &[(&str, bool)]) -> Vec<f64> {
+    let marked = parts
+        .iter()
+        .flat_map(|&(text, learned)| model.encode(text).into_iter().map(move |id| (id, learned)));
+    let (ids, learned): (Vec<_>, Vec<_>) = marked.unzip();
+    let logits = model.logits(&ids);
+    let loss = |at: usize| {
+        let row: Vec<f64> = logits[at - 1].iter().copied().map(f64::from).collect();
+        row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[ids[at] as usize]
+    };
+    (1..ids.len()).filter(|&at| learned[at]).map(loss).collect()
+}
+
+#[test]
+fn each_kind_of_record_learns_its_own_tokens_however_they_are_batched() {
+    let model = TinyModel::new();
+    let template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}";
+    model.set("tokenizer_config.json", "chat_template", template.into());
+    let turns = [
+        ("user", "x"),
+        ("assistant", "yz"),
+        ("user", "w"),
+        ("assistant", "v"),
+    ];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+    let records = [
+        json!({"text": "abc", "id": 1}),
+        json!({"prompt": "why?", "completion": "so", "text": null}),
+        json!({"messages": messages}),
+        json!({"prompt": messages[..3], "completion": messages[3..]}),
+    ];
+    let expected = [
+        base_losses(&model, &[("abc</s>", true)]),
+        base_losses(&model, &[("why?", false), ("so</s>", true)]),
+        base_losses(
+            &model,
+            &[
+                ("u:x</s>a:", false),
+                ("yz</s>", true),
+                ("u:w</s>a:", false),
+                ("v</s>", true),
+            ],
+        ),
+        base_losses(
+            &model,
+            &[("u:x</s>a:yz</s>u:w</s>a:", false), ("v</s>", true)],
+        ),
+    ]
+    .concat();
+    let expected = expected.iter().sum::<f64>() / expected.len() as f64;
+
+    let data = records.map(|record| format!("{record}\r\n\r\n")).concat();
+    let run = |flags| {
+        losses(
+            &finetune(
+                &model,
+                ("data", &data),
+                "out",
+                &format!("--overwrite --steps 3 --lr 0.01 {flags}"),
+            )
+            .json(),
+        )
+    };
+    let (together, apart) = (run("--batch-size 4"), run("--accumulate 4"));
+    assert!(
+        (together[0] - expected).abs() < 1e-5,
+        "{together:?} does not start at {expected}"
+    );
+    assert!(
+        together[2] < together[0] && (together[2] - apart[2]).abs() < 1e-4,
+        "{together:?} and {apart:?}"
+    );
+}
+
+#[test]
+fn the_adapter_lowers_perplexity_over_a_float_or_a_packed_base() {
+    let model = TinyModel::sentencepiece();
+    for weights in ["f32", "nf4"] {
+        on_text(
+            &model,
+            weights,
+            &format!(
+                "--weights {weights} --steps 30 --lr 0.02 --targets all-linear --batch-size 4"
+            ),
+        )
+        .text();
+        let score = |adapter: &[&str]| {
+            let mut command = model.command(&[
+                "perplexity",
+                "--context",
+                "9",
+                "--weights",
+                weights,
+                "--text",
+                "data.txt",
+            ]);
+            command.args(adapter).current_dir(model.path()).json()["perplexity"]
+                .as_f64()
+                .unwrap()
+        };
+        assert!(score(&["--adapter", weights]) < score(&[]) / 4.0);
+    }
+}
+
+#[test]
+fn a_run_that_is_killed_and_resumed_ends_as_one_that_was_not() {
+    let model = TinyModel::new();
+    let flags = "--steps 40 --save-every 3 --dropout 0.3 --warmup 4 --cosine --batch-size 2 --weight-decay 0.1 --resume";
+    let whole = on_text(&model, "whole", flags).json();
+    for lines in [1, 6, 9] {
+        let mut child = on_text(&model, "killed", flags)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        assert!(
+            BufReader::new(child.stderr.as_mut().unwrap())
+                .lines()
+                .take(lines)
+                .count()
+                > 0
+        );
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+    let resumed = on_text(&model, "killed", flags).json();
+    assert!(resumed["step_seconds"].as_array().unwrap().len() < 40);
+    assert_eq!(losses(&resumed), losses(&whole));
+    assert!(adapter(&model, "killed") == adapter(&model, "whole"));
+}
+
+#[test]
+fn a_checkpoint_of_version_1_resumes() {
+    let model = TinyModel::new();
+    let flags = "--rank 1 --targets 1.self_attn.v_proj --lr 0.05 --dropout 0.2 --steps 6 --resume";
+    fs::create_dir(model.file("old")).unwrap();
+    fs::write(
+        model.file("old/checkpoint.safetensors"),
+        include_bytes!("data/checkpoint-v1.safetensors"),
+    )
+    .unwrap();
+    let (resumed, whole) = (
+        on_text(&model, "old", flags).json(),
+        on_text(&model, "new", flags).json(),
+    );
+    assert_eq!(resumed["step_seconds"].as_array().unwrap().len(), 3);
+    assert!(
+        losses(&resumed)
+            .iter()
+            .zip(losses(&whole))
+            .all(|(a, b)| (a - b).abs() < 1e-4),
+        "{resumed} and {whole}"
+    );
+}
+
+#[test]
+fn earlier_work_is_neither_replaced_nor_mixed_with_other_settings() {
+    let model = TinyModel::new();
+    on_text(&model, "out", "--steps 2").text();
+    let before = adapter(&model, "out");
+    on_text(&model, "out", "--steps 3").assert_refused("pass --resume");
+    on_text(&model, "out", "--resume --steps 1").assert_refused("past --steps 1");
+    on_text(&model, "out", "--resume --seed 1").assert_refused("had --seed 0, and this one has 1");
+    finetune(
+        &model,
+        ("other.txt", "other text"),
+        "out",
+        "--context 8 --resume",
+    )
+    .assert_refused("another --data");
+    fs::write(model.file("out/checkpoint.safetensors"), "damaged").unwrap();
+    on_text(&model, "out", "--resume").assert_refused("cannot resume from");
+    assert!(adapter(&model, "out") == before);
+}
+
+#[test]
+fn a_loss_that_is_not_finite_stops_the_run_at_its_last_good_checkpoint() {
+    let model = TinyModel::new();
+    // The first step has a rate of zero, and the second ruins the adapter.
+    let flags = |steps| format!("--steps {steps} --warmup 1 --lr 1e39 --save-every 1");
+    on_text(&model, "good", &flags(1)).text();
+    for (out, steps) in [("midway", 5), ("at-the-end", 2)] {
+        assert_stops(
+            on_text(&model, out, &flags(steps)),
+            "holds step 1: the loss",
+        );
+        assert!(adapter(&model, out) == adapter(&model, "good"));
+    }
+}
+
+#[test]
+fn a_bad_line_is_reported_with_its_number() {
+    let model = TinyModel::new();
+    for (line, words) in [
+        (r#"{"text": "cut"#, "EOF while parsing a string at column"),
+        (r#"["a"]"#, "expected one JSON object"),
+        (r#"{"text": 5}"#, "`text` must be a string"),
+        (r#"{"txet": "a"}"#, "expected `text`"),
+        (r#"{"prompt": "a"}"#, "`prompt` has no `completion`"),
+        (r#"{"messages": [{"role": "user"}]}"#, "message 1 needs"),
+        (
+            r#"{"messages": [{"role": "user", "content": "a"}]}"#,
+            "no message has the role `assistant`",
+        ),
+    ] {
+        let data = format!("{{\"text\": \"fine\"}}\n\n{line}\n");
+        finetune(&model, ("data.jsonl", &data), "out", "")
+            .assert_refused(&format!("data.jsonl, line 3: {words}"));
+    }
+    finetune(&model, ("data.txt", " \n"), "out", "").assert_refused("is empty");
+    assert!(!model.file("out").exists());
+}
