@@ -3,6 +3,7 @@
 //! | To | Start at |
 //! |---|---|
 //! | Run a language model | [`Llama`] |
+//! | Encode text, or classify images | [`Bert`], [`ResNet`] |
 //! | Write a model | [`Builder`], [`Module`], [`Linear`] |
 //! | Train one | [`Gradients`], [`Optimizer`], [`LoraConfig`] |
 //! | Read or write weights | [`Checkpoint`], [`save_safetensors`], [`gguf`] |
@@ -10,6 +11,7 @@
 pub mod files;
 pub mod gguf;
 
+mod bert;
 mod builder;
 mod checkpoint;
 mod format;
@@ -19,8 +21,11 @@ mod lora;
 mod module;
 mod parameter;
 mod random;
+mod resnet;
+mod settings;
 mod train;
 
+pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
 pub use checkpoint::{Checkpoint, save_safetensors};
 pub use format::{WeightFormat, WeightOptions};
@@ -29,4 +34,9 @@ pub use llama::{KvCache, Llama, LlamaConfig};
 pub use lora::{LoraConfig, load_lora, save_lora};
 pub use module::Module;
 pub use parameter::{Parameter, ParameterValue};
+pub use resnet::{ResNet, ResNetConfig};
 pub use train::{AdamW, Batcher, Gradients, Optimizer, Schedule, Sgd};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/models.md")]
+struct ModelsPage;

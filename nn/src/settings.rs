@@ -1,0 +1,98 @@
+//! What the `config.json` files of BERT and ResNet have in common.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tensorjack::{CoreError, Result, Tensor};
+
+use crate::files::read_json;
+
+/// A JSON object, in which null counts as missing. Errors name the key.
+pub(crate) struct Settings(Value);
+
+type Parse<T> = fn(&Settings) -> Result<T, String>;
+
+impl Settings {
+    pub(crate) fn parse_text<T>(json: &str, parse: Parse<T>) -> Result<T> {
+        let json = serde_json::from_str(json.trim_start_matches('\u{feff}'));
+        json.map_err(|error| format!("bad JSON: {error}"))
+            .and_then(|json| Self::parse(json, parse))
+            .map_err(CoreError::invalid_config)
+    }
+
+    pub(crate) fn parse_folder<T>(folder: &Path, parse: Parse<T>) -> Result<T> {
+        let path = folder.join("config.json");
+        Self::parse(read_json(&path)?, parse)
+            .map_err(|problem| CoreError::invalid_config(format!("{}: {problem}", path.display())))
+    }
+
+    fn parse<T>(json: Value, parse: Parse<T>) -> Result<T, String> {
+        if !json.is_object() {
+            return Err("expected a JSON object".into());
+        }
+        let settings = Self(json);
+        settings.require("quantization_config", Value::Null)?;
+        parse(&settings)
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T, String> {
+        match &self.0[key] {
+            Value::Null => Ok(default),
+            value => T::deserialize(value).map_err(|error| format!("{key}: {error}")),
+        }
+    }
+
+    /// A whole number above zero.
+    pub(crate) fn size(&self, key: &str, default: usize) -> Result<usize, String> {
+        match self.get(key, default)? {
+            0 => Err(self.unsupported(key)),
+            size => Ok(size),
+        }
+    }
+
+    /// Refuses any setting of `key` but the one that is implemented.
+    pub(crate) fn require(&self, key: &str, only: impl Into<Value>) -> Result<(), String> {
+        if self.0[key].is_null() || self.0[key] == only.into() {
+            Ok(())
+        } else {
+            Err(self.unsupported(key))
+        }
+    }
+
+    pub(crate) fn unsupported(&self, key: &str) -> String {
+        format!("{key} is {}, which is not supported", self.0[key])
+    }
+
+    pub(crate) fn activation(&self, default: &str) -> Result<Activation, String> {
+        Ok(match &*self.get("hidden_act", default.to_owned())? {
+            "gelu" | "gelu_python" => Activation::Gelu,
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
+            "relu" => Activation::Relu,
+            "silu" | "swish" => Activation::Silu,
+            _ => return Err(self.unsupported("hidden_act")),
+        })
+    }
+}
+
+/// What `hidden_act` can name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Activation {
+    Identity,
+    Gelu,
+    GeluTanh,
+    Relu,
+    Silu,
+}
+
+impl Activation {
+    pub(crate) fn apply(self, x: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Identity => Ok(x.clone()),
+            Self::Gelu => x.gelu(),
+            Self::GeluTanh => x.gelu_tanh(),
+            Self::Relu => x.relu(),
+            Self::Silu => x.silu(),
+        }
+    }
+}
