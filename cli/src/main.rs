@@ -2,10 +2,13 @@
 
 mod backend;
 mod commands;
+mod destination;
 mod hub;
 mod model;
 mod output;
+mod pixels;
 mod tokenizer;
+mod workload;
 
 use std::process::ExitCode;
 

@@ -4,11 +4,15 @@ mod bench;
 mod completions;
 mod conform;
 mod devices;
+mod diff;
 mod finetune;
 mod generate;
+mod observe;
 mod perplexity;
+mod profile;
 mod quantize;
 mod replay;
+mod shadow;
 
 use anyhow::Result;
 
@@ -26,6 +30,14 @@ pub enum Command {
     Generate(generate::Args),
     /// Time a language model's prefill and decode
     Bench(bench::Args),
+    /// Save a model's activations
+    Observe(observe::Args),
+    /// Compare two observation files, and name the first path that diverges
+    Diff(diff::Args),
+    /// Run a model, checking each op against another backend
+    Shadow(shadow::Args),
+    /// Run a model, counting and timing each op
+    Profile(profile::Args),
     /// Write a model as a GGUF file
     Quantize(quantize::Args),
     /// Score a text with a language model
@@ -44,6 +56,10 @@ impl Command {
             Self::Replay(args) => replay::run(args),
             Self::Generate(args) => generate::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Observe(args) => observe::run(args),
+            Self::Diff(args) => diff::run(args),
+            Self::Shadow(args) => shadow::run(args),
+            Self::Profile(args) => profile::run(args),
             Self::Quantize(args) => quantize::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Finetune(args) => finetune::run(*args),

@@ -1,0 +1,145 @@
+//! An image file as a model's input, prepared as `transformers` prepares it with Pillow.
+
+mod decode;
+mod resize;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use image::RgbImage;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tensorjack::{Device, Tensor};
+use tensorjack_nn::files::read_json;
+
+use resize::{Filter, resize_and_crop};
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_SIDE: u32 = 8192;
+
+/// From this size up, the ConvNeXt processor squeezes an image into the square and crops nothing.
+const UNCROPPED_SIDE: u32 = 384;
+
+/// The pixels of `image`, as `[1, 3, height, width]`, for the model in `folder`.
+pub fn load(image: &Path, folder: &Path, device: &Device) -> Result<Tensor> {
+    let config = folder.join("preprocessor_config.json");
+    let processor =
+        Processor::parse(&read_json(&config)?).with_context(|| config.display().to_string())?;
+    let decoded = read(image).with_context(|| format!("cannot read {}", image.display()))?;
+    let sized = processor.resize(decoded);
+    let shape = [1, 3, sized.height() as usize, sized.width() as usize];
+    Ok(Tensor::from_vec(
+        processor.normalize(&sized),
+        shape,
+        device,
+    )?)
+}
+
+fn read(path: &Path) -> Result<RgbImage> {
+    let file = File::open(path)?;
+    let mut bytes = Vec::new();
+    // A pipe has no length to check beforehand.
+    let fits = file.metadata()?.len() <= MAX_FILE_BYTES
+        && file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_FILE_BYTES;
+    ensure!(fits, "it is over the limit of {MAX_FILE_BYTES} bytes");
+    decode::decode(&bytes)
+}
+
+/// The settings of a `ConvNextImageProcessor`, which is what ResNets come with.
+struct Processor {
+    /// `None` leaves the size as it is.
+    side: Option<u32>,
+    crop_share: f64,
+    filter: Filter,
+    scale: f64,
+    mean: [f32; 3],
+    deviation: [f32; 3],
+}
+
+impl Processor {
+    /// What a file leaves out has the value that `transformers` gives it.
+    fn parse(json: &Value) -> Result<Self> {
+        ensure!(json.is_object(), "expected a JSON object");
+        let unsupported = |key: &str| anyhow!("{key} is {}, which is not supported", json[key]);
+        for key in ["image_processor_type", "feature_extractor_type"] {
+            if !get(json, key, "ConvNext".to_owned())?.starts_with("ConvNext") {
+                bail!(unsupported(key));
+            }
+        }
+        for key in ["do_center_crop", "do_pad", "default_to_square"] {
+            ensure!(!get(json, key, false)?, unsupported(key));
+        }
+        let side = match &json["size"] {
+            sizes @ Value::Object(_) => get(sizes, "shortest_edge", 0)?,
+            _ => get(json, "size", UNCROPPED_SIDE)?,
+        };
+        ensure!((1..=MAX_SIDE).contains(&side), unsupported("size"));
+        let crop_share = get(json, "crop_pct", 0.875)?;
+        ensure!((0.01..=1.0).contains(&crop_share), unsupported("crop_pct"));
+
+        let for_each_channel = |key: &str| match json[key].as_f64() {
+            Some(all) => Ok([all as f32; 3]),
+            None => get(json, key, [0.5; 3]),
+        };
+        let (mean, deviation) = if get(json, "do_normalize", true)? {
+            (
+                for_each_channel("image_mean")?,
+                for_each_channel("image_std")?,
+            )
+        } else {
+            ([0.0; 3], [1.0; 3])
+        };
+        ensure!(!deviation.contains(&0.0), unsupported("image_std"));
+        Ok(Self {
+            side: get(json, "do_resize", true)?.then_some(side),
+            crop_share,
+            // Pillow's numbers for its filters.
+            filter: match get(json, "resample", 3)? {
+                1 => Filter::Lanczos,
+                2 => Filter::Bilinear,
+                3 => Filter::Bicubic,
+                _ => bail!(unsupported("resample")),
+            },
+            scale: if get(json, "do_rescale", true)? {
+                get(json, "rescale_factor", 1.0 / 255.0)?
+            } else {
+                1.0
+            },
+            mean,
+            deviation,
+        })
+    }
+
+    fn resize(&self, image: RgbImage) -> RgbImage {
+        let Some(side) = self.side else {
+            return image;
+        };
+        let size = if side < UNCROPPED_SIDE {
+            let short = u64::from(image.width().min(image.height()));
+            let new_short = (f64::from(side) / self.crop_share) as u64;
+            [image.width(), image.height()].map(|len| new_short * u64::from(len) / short)
+        } else {
+            [side.into(); 2]
+        };
+        resize_and_crop(&image, size, side, self.filter)
+    }
+
+    /// The values of each channel in turn.
+    fn normalize(&self, image: &RgbImage) -> Vec<f32> {
+        let plane = |channel: usize| {
+            image.pixels().map(move |pixel| {
+                let scaled = (f64::from(pixel[channel]) * self.scale) as f32;
+                (scaled - self.mean[channel]) / self.deviation[channel]
+            })
+        };
+        (0..3).flat_map(plane).collect()
+    }
+}
+
+/// Null counts as missing.
+fn get<T: DeserializeOwned>(json: &Value, key: &str, default: T) -> Result<T> {
+    let value = <Option<T> as serde::Deserialize>::deserialize(&json[key]);
+    Ok(value.with_context(|| key.to_owned())?.unwrap_or(default))
+}

@@ -1,0 +1,160 @@
+//! A Llama, a BERT or a ResNet with one input: what the debugging commands run.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use serde_json::Value;
+use tensorjack::op::Activations;
+use tensorjack::{DType, Device, Tensor};
+use tensorjack_nn::files::read_json;
+use tensorjack_nn::{Bert, KvCache, Llama, ResNet, WeightFormat, WeightOptions};
+
+use crate::model::{ModelArgs, ModelFiles};
+use crate::pixels;
+
+/// The model and its input. Add them to a command with `#[command(flatten)]`.
+#[derive(clap::Args)]
+pub struct WorkloadArgs {
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct InputArgs {
+    /// The text to give a Llama or a BERT
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The JPEG or PNG to give a ResNet
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+}
+
+impl WorkloadArgs {
+    pub fn load(&self, activations: Activations, device: &Device) -> Result<Workload> {
+        let files = self.model.fetch()?;
+        let (path, weights) = (files.path(), self.model.weights);
+        self.model.set_threads()?;
+        let (input, model) = match model_type(path)?.as_deref() {
+            Some("resnet") => {
+                let Some(image) = &self.input.image else {
+                    bail!("{} is a ResNet; give it an --image", self.name());
+                };
+                ensure!(
+                    matches!(
+                        weights,
+                        WeightFormat::Stored | WeightFormat::Float(DType::F32)
+                    ),
+                    "--weights {weights} is not supported for a ResNet, which runs in f32"
+                );
+                let pixels = pixels::load(image, path, device)?;
+                (pixels, Model::ResNet(ResNet::load(path, device)?.into()))
+            }
+            Some("bert") => {
+                let options = WeightOptions::new()
+                    .with_format(weights)
+                    .with_activations(activations);
+                let ids = self.encode(&files, device)?;
+                (ids, Model::Bert(Bert::load(path, options, device)?.into()))
+            }
+            None | Some("llama" | "mistral") => {
+                let ids = self.encode(&files, device)?;
+                let llama = self.model.load(&files, activations, device)?;
+                (ids, Model::Llama(llama.into()))
+            }
+            Some(other) => bail!(
+                "{}: model_type is {other:?}; expected llama, mistral, bert or resnet",
+                path.join("config.json").display()
+            ),
+        };
+        Ok(Workload { model, input })
+    }
+
+    /// The image and the model's own files, which no output may replace.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let model = self.model.fetch()?;
+        let entries = model.path().read_dir().into_iter().flatten().flatten();
+        let is_the_models = |name: &str| {
+            name.starts_with("model")
+                || name.starts_with("tokenizer")
+                || name.ends_with("config.json")
+        };
+        let own = entries.filter(|entry| is_the_models(&entry.file_name().to_string_lossy()));
+        let mut files: Vec<_> = own.map(|entry| entry.path()).collect();
+        files.push(model.path().into());
+        files.extend(self.input.image.clone());
+        Ok(files)
+    }
+
+    fn name(&self) -> std::path::Display<'_> {
+        self.model.model.display()
+    }
+
+    fn encode(&self, files: &ModelFiles, device: &Device) -> Result<Tensor> {
+        let Some(prompt) = &self.input.prompt else {
+            bail!("{} is a text model; give it a --prompt", self.name());
+        };
+        let ids = files.tokenizer()?.encode(prompt, true)?;
+        let len = ids.len();
+        ensure!(len > 0, "the prompt is empty, and this model needs a token");
+        Ok(Tensor::from_vec(ids, [1, len], device)?)
+    }
+}
+
+/// `None` for a GGUF file, and for a folder that does not say.
+fn model_type(path: &Path) -> Result<Option<String>> {
+    if !path.is_dir() {
+        return Ok(None);
+    }
+    let config: Value = read_json(path.join("config.json"))?;
+    // Older files give only the class.
+    let class = config["architectures"][0].as_str().unwrap_or_default();
+    let implied = ["Bert", "ResNet"]
+        .into_iter()
+        .find(|it| class.starts_with(it));
+    Ok(config["model_type"]
+        .as_str()
+        .or(implied)
+        .map(str::to_lowercase))
+}
+
+enum Model {
+    Llama(Box<Llama>),
+    Bert(Box<Bert>),
+    ResNet(Box<ResNet>),
+}
+
+pub struct Workload {
+    model: Model,
+    /// Token ids or pixels.
+    pub input: Tensor,
+}
+
+impl Workload {
+    /// One pass over the whole input, as `transformers` makes it.
+    pub fn forward(&self) -> Result<()> {
+        let input = &self.input;
+        let output = match &self.model {
+            Model::Llama(llama) => llama.forward(input)?,
+            Model::Bert(bert) => bert.forward(input, None, None)?.hidden_states,
+            Model::ResNet(resnet) => resnet.forward(input)?,
+        };
+        Ok(output.device().synchronize()?)
+    }
+
+    /// The model as it is used: a Llama fills its cache, then decodes `steps` tokens, which takes
+    /// other kernels.
+    pub fn infer(&self, steps: usize) -> Result<()> {
+        let Model::Llama(llama) = &self.model else {
+            return self.forward();
+        };
+        let (mut cache, context) = (KvCache::with_capacity(0), llama.config().context_length());
+        let mut logits = llama.next_logits(&self.input, &mut cache)?;
+        for _ in 0..steps.min(context - cache.len()) {
+            logits = llama.next_logits(&logits.argmax(-1, true)?, &mut cache)?;
+        }
+        Ok(logits.device().synchronize()?)
+    }
+}
