@@ -77,9 +77,11 @@ impl WorkloadArgs {
         let model = self.model.fetch()?;
         let entries = model.path().read_dir().into_iter().flatten().flatten();
         let is_the_models = |name: &str| {
-            name.starts_with("model")
-                || name.starts_with("tokenizer")
+            let is_shard = name.starts_with("model-") && name.contains("-of-");
+            let starts = ["model.safetensors", "tokenizer.json"];
+            is_shard
                 || name.ends_with("config.json")
+                || starts.iter().any(|it| name.starts_with(it))
         };
         let own = entries.filter(|entry| is_the_models(&entry.file_name().to_string_lossy()));
         let mut files: Vec<_> = own.map(|entry| entry.path()).collect();

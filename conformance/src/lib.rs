@@ -60,3 +60,7 @@ struct ConformancePage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/writing-a-backend.md")]
 struct WritingABackendPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/debugging.md")]
+struct DebuggingPage;

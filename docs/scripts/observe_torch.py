@@ -75,7 +75,11 @@ class Recorder:
         target = Path(file).resolve()
         draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
         try:
+            # `save_file` makes a file that only its owner can read.
+            draft.touch()
+            mode = (target if target.exists() else draft).stat().st_mode
             save_file(self.values, draft, metadata=notes)
+            draft.chmod(mode)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

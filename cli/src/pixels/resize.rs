@@ -94,12 +94,24 @@ pub(super) fn resize_and_crop(
     let central = |len: u64| (len - u64::from(side)) / 2..(len + u64::from(side)) / 2;
     let columns = Taps::for_each(central(width), image.width(), width, filter);
     let rows = Taps::for_each(central(height), image.height(), height, filter);
+    let lost = |from: u32, to: u64| i64::from(from) - to as i64;
+    // The order changes the rounding. This is the choice that Pillow 13 makes.
+    if lost(image.height(), height) > (2 * lost(image.width(), width)).max(0) {
+        let transposed = two_passes(|y, x| image[(x, y)], &rows, &columns);
+        RgbImage::from_fn(side, side, |x, y| transposed[(y, x)])
+    } else {
+        two_passes(|x, y| image[(x, y)], &columns, &rows)
+    }
+}
+
+/// Resizes along the first coordinate of `pixel`, then along the second.
+fn two_passes(pixel: impl Fn(u32, u32) -> Rgb<u8>, columns: &[Taps], rows: &[Taps]) -> RgbImage {
     let top = rows.first().map_or(0, |taps| taps.first);
     let bottom = rows.last().map_or(0, Taps::end);
-    let narrowed = RgbImage::from_fn(side, bottom - top, |x, y| {
-        columns[x as usize].mix(|x| image[(x, top + y)])
+    let narrowed = RgbImage::from_fn(columns.len() as u32, bottom - top, |x, y| {
+        columns[x as usize].mix(|x| pixel(x, top + y))
     });
-    RgbImage::from_fn(side, side, |x, y| {
+    RgbImage::from_fn(columns.len() as u32, rows.len() as u32, |x, y| {
         rows[y as usize].mix(|y| narrowed[(x, y - top)])
     })
 }

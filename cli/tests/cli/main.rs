@@ -2,6 +2,7 @@
 #![cfg(feature = "cpu")]
 
 mod conform;
+mod debugging;
 mod finetune;
 mod generate;
 mod hub;

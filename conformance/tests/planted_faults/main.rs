@@ -3,6 +3,8 @@
 mod custom_kernels;
 mod faults;
 mod faulty;
+mod mistakes;
+mod shadow;
 
 use tensorjack::{CoreError, DType, Device};
 use tensorjack_conformance::{CaseFile, Report, Suite};

@@ -3,6 +3,7 @@
 mod capture;
 mod checkpoint;
 mod config;
+mod encoders;
 mod files;
 mod gguf;
 mod llama;
