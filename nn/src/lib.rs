@@ -40,3 +40,7 @@ pub use train::{AdamW, Batcher, Gradients, Optimizer, Schedule, Sgd};
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/models.md")]
 struct ModelsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/training.md")]
+struct TrainingPage;
