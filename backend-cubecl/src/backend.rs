@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use cubecl::prelude::{ComputeClient, Runtime};
-use tensorjack::backend::{Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Support};
+use tensorjack::backend::{Backend, Buffer, DeviceInfo, Meter, Operand, Support};
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, DType, Device, HostBytes, Result, Spec};
 
@@ -70,12 +70,13 @@ impl<R: Runtime> GpuBuilder<R> {
         let gpu = Gpu::new(Hardware {
             variants: Variants::new(
                 &properties,
+                self.info.kind(),
                 self.has_math_library,
                 self.tensor_cores.is_some(),
             ),
             client: self.client,
             properties,
-            is_software: self.info.kind() == DeviceKind::SoftwareGpu,
+
             tensor_cores: self.tensor_cores,
             pool: Default::default(),
             kernels: Default::default(),

@@ -33,7 +33,8 @@ def check_cases(binary: Path, backend: str, folder: Path) -> bool:
 
 def time_pytorch(name: str) -> dict[str, float]:
     """Times what `tensorjack bench` times, in eager mode and with no TF32."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cuda")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    torch.nn.Module.cuda(model)
 
     def tokens_per_second(batches: list[list[int]]) -> float:
         seconds = []

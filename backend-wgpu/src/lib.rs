@@ -161,3 +161,7 @@ mod tests {
         device.synchronize().unwrap();
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/gpu.md")]
+struct GpuPage;

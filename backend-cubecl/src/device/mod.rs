@@ -28,8 +28,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Hardware {
     pub(crate) client: Arc<dyn Client>,
     pub(crate) properties: DeviceProperties,
-    /// A GPU interface on a CPU gains nothing from many threads or from coalesced loads.
-    pub(crate) is_software: bool,
+
     pub(crate) tensor_cores: Option<Box<dyn TensorCores>>,
     pub(crate) variants: Variants,
     pub(crate) pool: Arc<Pool>,
@@ -40,7 +39,11 @@ pub(crate) struct Hardware {
 impl Hardware {
     /// About how many workgroups keep the device busy.
     pub(crate) fn busy_groups(&self) -> usize {
-        let unknown = if self.is_software { 1 } else { 64 };
+        let unknown = if self.variants.offered().is_software {
+            1
+        } else {
+            64
+        };
         4 * self
             .properties
             .hardware

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use cubecl::features::Plane;
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind, UIntKind};
-use tensorjack::backend::Meter;
+use tensorjack::backend::{DeviceKind, Meter};
 use tensorjack::op::{BinaryOp, ReduceOp, UnaryOp};
 use tensorjack::{DType, Layout, Result};
 
@@ -30,6 +30,8 @@ pub(crate) enum Variant {
 /// What kernels may rely on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Target {
+    /// A GPU interface on a CPU gains nothing from many threads, coalesced loads or unrolling.
+    pub(crate) is_software: bool,
     pub(crate) has_64_bit_integers: bool,
     /// The fewest threads that a plane can have.
     pub(crate) plane_size: u32,
@@ -53,7 +55,12 @@ pub(crate) struct Variants {
 }
 
 impl Variants {
-    pub(crate) fn new(device: &DeviceProperties, math_library: bool, tensor_cores: bool) -> Self {
+    pub(crate) fn new(
+        device: &DeviceProperties,
+        kind: DeviceKind,
+        math_library: bool,
+        tensor_cores: bool,
+    ) -> Self {
         let narrow = [
             ElemType::from(UIntKind::U8),
             UIntKind::U16.into(),
@@ -61,6 +68,7 @@ impl Variants {
         ];
         let has_narrow = narrow.into_iter().all(|ty| device.supports_type(ty));
         let offered = Target {
+            is_software: kind == DeviceKind::SoftwareGpu,
             has_64_bit_integers: device.supports_type(UIntKind::U64),
             plane_size: device.hardware.plane_size_min,
             variants: [

@@ -13,6 +13,8 @@ use crate::numeric::size;
 
 /// CUDA passes at most 4 KiB of arguments.
 const MAX_PARAMETERS: usize = 768;
+/// Every program starts with [`Step::OwnPositions`].
+const OWN: Slot = Slot(0);
 
 /// Computes `expression` into `target`.
 pub(super) fn run(gpu: &Gpu, expression: &Expression, target: &Array) -> Result<()> {
@@ -162,7 +164,13 @@ impl<'a> Plan<'a> {
             }
             _ => {
                 let memory = view.node.memory(self.gpu)?;
-                let at = self.map(&Map::of(&view.layout), at);
+                // A small launch maps even a dense operand, once, so that one kernel serves any layout.
+                let stays_general = at.slot == OWN && !Rank::is_worth_fitting(self.count);
+                let at = if view.layout.is_dense() && !stays_general {
+                    at
+                } else {
+                    self.map(&Map::of(&view.layout), at)
+                };
                 self.inputs.push(memory);
                 self.add(Step::Load {
                     at: at.slot,

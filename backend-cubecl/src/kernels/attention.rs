@@ -20,8 +20,8 @@ const QUERIES: u32 = 32;
 const KEYS: u32 = 64;
 /// The vectors in a row of weights, with one of padding.
 const WEIGHTS_PITCH: u32 = KEYS / 4 + 1;
-/// These two bound the length of a workgroup's loops.
-const MAX_KEYS_IN_PART: usize = 1 << 15;
+/// The most keys times their width for one workgroup, which bounds the length of its loops.
+const MAX_PART: usize = 1 << 21;
 const MAX_WIDTH: usize = 1024;
 const SHARED_BYTES: usize = 32 << 10;
 
@@ -56,8 +56,9 @@ pub(crate) fn attention(
     let (group, columns) = (heads / key_heads, if width <= 64 { 64 } else { 128 });
     let tiles =
         batch * key_heads * (queries * group).div_ceil(QUERIES as usize) * width.div_ceil(columns);
+    let max_keys = MAX_PART / q.shape()[3].max(64);
     // Decoding always takes the split form, so that a growing cache never needs a new kernel.
-    let is_split = queries == 1 || keys > MAX_KEYS_IN_PART;
+    let is_split = queries == 1 || keys > max_keys;
     let wanted = if is_split {
         gpu.busy_groups().div_ceil(tiles).min(64)
     } else {
@@ -65,7 +66,7 @@ pub(crate) fn attention(
     };
     let share = keys
         .div_ceil(wanted)
-        .min(MAX_KEYS_IN_PART)
+        .min(max_keys)
         .next_multiple_of(KEYS as usize);
     let (splits, rows) = (keys.div_ceil(share), batch * heads * queries);
 
@@ -78,11 +79,14 @@ pub(crate) fn attention(
         by_key_head(q, key_heads),
         mask.map(|mask| by_key_head(mask, key_heads)),
     );
-    let operands = [
-        Rows::along_last(&q).in_runs(4),
-        Rows::along_last(k).in_runs(4),
-        Rows::along(v, 2),
-    ];
+    let plain = [&q, k].map(Rows::along_last);
+    let vectors = plain.clone().map(|rows| rows.in_runs(4));
+    let [q_rows, k_rows] = if vectors.iter().all(|rows| rows.kind().run > 1) {
+        vectors
+    } else {
+        plain
+    };
+    let operands = [q_rows, k_rows, Rows::along(v, 2)];
     let mask = mask.as_ref().map(Rows::along_last);
 
     let mut arguments = Arguments::for_groups(splits * tiles);

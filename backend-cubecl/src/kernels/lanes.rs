@@ -29,7 +29,7 @@ impl Lanes {
     /// For `rows` rows of `items` loads, which are neighbours in memory if `is_contiguous`.
     pub(super) fn new(gpu: &Gpu, rows: usize, items: usize, is_contiguous: bool) -> Lanes {
         let wanted = (gpu.busy_groups() * GROUP).div_ceil(rows);
-        let fewest = if is_contiguous && !gpu.is_software {
+        let fewest = if is_contiguous && !gpu.variants.offered().is_software {
             COALESCED
         } else {
             1

@@ -4,7 +4,7 @@
 //! `y + 16`, … and columns `x`, `x + 16`, …, and keeps their sums in registers.
 
 use super::rows::{Reader, Row};
-use crate::ir::{Shared, Ty, Value, Var, barrier, for_range, thread_in_group, when};
+use crate::ir::{Shared, Ty, Value, Var, barrier, for_range, target, thread_in_group, uint, when};
 
 /// The threads on a side of the square, and the terms of each sum that a tile holds.
 pub(super) const SIDE: u32 = 16;
@@ -37,7 +37,7 @@ impl Tile {
     }
 
     /// Vector `quad` of a row.
-    pub(super) fn load(self, row: Value, quad: u32) -> Vec<Value> {
+    pub(super) fn load(self, row: Value, quad: Value) -> Vec<Value> {
         self.shared.load(row * PITCH + quad)
     }
 
@@ -124,9 +124,9 @@ impl Sums {
     }
 
     /// Adds the dot product of each row of `a`, as `Tile::load` would give it, with each of `b`.
-    pub(super) fn add_products(&self, a: impl Fn(Value, u32) -> Vec<Value>, b: Tile) {
+    pub(super) fn add_products(&self, a: impl Fn(Value, Value) -> Vec<Value>, b: Tile) {
         let (y, x) = (thread_row(), thread_column());
-        for quad in 0..SIDE / 4 {
+        for_each_quad(|quad| {
             let columns: Vec<_> = (0..b.rows)
                 .step_by(SIDE as usize)
                 .map(|j| b.load(x + j, quad))
@@ -141,6 +141,15 @@ impl Sums {
                     );
                 }
             }
-        }
+        });
+    }
+}
+
+/// Unrolled, except for a software driver, which takes long to compile each load.
+fn for_each_quad(body: impl Fn(Value)) {
+    if target().is_software {
+        for_range(0, uint(SIDE / 4).opaque(), 1, body);
+    } else {
+        (0..SIDE / 4).map(uint).for_each(body);
     }
 }
