@@ -62,12 +62,7 @@ pub(crate) fn parse(line: &str) -> Result<Script, (Option<String>, String)> {
         name: Option<String>,
     }
 
-    let script = serde_json::from_str::<Script>(line).map_err(|error| {
-        let place = format!(" at line {} column {}", error.line(), error.column());
-        error
-            .to_string()
-            .replace(&place, &format!(" (column {})", error.column()))
-    });
+    let script = serde_json::from_str::<Script>(line).map_err(|error| explain(&error, line));
     let header = match &script {
         Ok(script) => Header {
             version: Some(script.version),
@@ -82,6 +77,24 @@ pub(crate) fn parse(line: &str) -> Result<Script, (Option<String>, String)> {
         _ => script.and_then(|script| script.validate().map(|()| script)),
     };
     script.map_err(|message| (header.name, message))
+}
+
+/// The error without serde's line number, which is always 1, and with advice on the usual slips.
+fn explain(error: &serde_json::Error, line: &str) -> String {
+    let column = error.column();
+    let message = error.to_string().replace(
+        &format!(" at line 1 column {column}"),
+        &format!(" (column {column})"),
+    );
+    let rest = line.get(column.saturating_sub(1)..).unwrap_or_default();
+    if error.is_syntax() && (rest.starts_with("NaN") || rest.starts_with("Infinity")) {
+        format!(r#"{message}; write "NaN", "Infinity" and "-Infinity" in quotes"#)
+    } else if error.is_eof() || !line.starts_with('{') || message.starts_with("trailing characters")
+    {
+        format!("{message}; a case file has one whole JSON object on each line")
+    } else {
+        message
+    }
 }
 
 impl Case {

@@ -81,9 +81,12 @@ pub(crate) fn unchanged(name: &str, input: &CaseTensor, buffer: &Tensor) -> Resu
         .map_err(changed)
 }
 
-/// A dense copy that the backend made.
+/// A dense copy, in memory that the backend allocated.
 pub(crate) fn copy(x: &Tensor) -> Result<Tensor> {
-    Ok(Tensor::apply(&Primitive::Copy.into(), &[x], x.device())?.remove(0))
+    let copy = Tensor::apply(&Primitive::Copy.into(), &[x], x.device())?.remove(0);
+    // Until it is read, a lazy backend would compute the copy anew inside each op that uses it.
+    copy.to_bytes()?;
+    Ok(copy)
 }
 
 /// Notes how the backend runs the ops that it is offered.

@@ -162,6 +162,8 @@ fn a_bad_line_is_named_and_the_next_is_read() {
             "rank 17 is over the limit",
         ),
         (0, "f16", "f8", "f8"),
+        (0, r#""-Infinity""#, "-Infinity", "in quotes"),
+        (0, "{", "[{", "one whole JSON object on each line"),
         (1, "[1,3]", "[1,1000000000000]", "past the limit"),
         (1, "[1,3]", "[0,1]", "different values in one place"),
         (1, "[1,3]", "[1]", "do not suit"),

@@ -11,13 +11,9 @@ use crate::number::{FloatFormat, Number};
 pub fn arange(start: Number, end: Number, step: Number, dtype: DType) -> Estimate {
     if FloatFormat::of(dtype).is_none() {
         let [start, end, step] = [start, end, step].map(|number| i128::from(number.int()));
-        let values = std::iter::successors(Some(start), |value| Some(value + step));
-        let before_end = |value: &i128| if step > 0 { *value < end } else { *value > end };
-        let values: Vec<_> = values
-            .take_while(before_end)
-            .map(|v| Number::Int(v as i64))
-            .collect();
-        return Array::new(dtype, &[values.len()], values).into();
+        let length = (end - start + step - step.signum()) / step;
+        let values = (0..length).map(|i| Number::Int((start + i * step) as i64));
+        return Array::new(dtype, &[length.max(0) as usize], values).into();
     }
     let (start, step) = (start.float(), step.float());
     let length = ((end.float() - start) / step).ceil() as usize;

@@ -16,11 +16,15 @@ pub fn check(index: &Array, size: usize) -> Result<(), String> {
 pub fn index_select(x: &Array, index: &Array, dim: isize) -> Result<Array, String> {
     let dim = axis(dim, x.rank());
     check(index, x.shape[dim])?;
-    let source = |at: &[usize]| x.at(&with(at, dim, index.get(at[dim]).int() as usize));
+    let mut source = x.shape.clone();
     Ok(Array::from_fn(
         x.dtype,
         &with(&x.shape, dim, index.len()),
-        source,
+        |at| {
+            source.copy_from_slice(at);
+            source[dim] = index.get(at[dim]).int() as usize;
+            x.at(&source)
+        },
     ))
 }
 

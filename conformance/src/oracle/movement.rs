@@ -111,11 +111,12 @@ pub fn repeat(x: &Array, repeats: &[usize]) -> Array {
         .map(|(size, times)| size * times)
         .collect();
     Array::from_fn(x.dtype, &shape, |index| {
-        x.at(&index
-            .iter()
-            .zip(&tile)
-            .map(|(i, size)| i % size)
-            .collect::<Vec<_>>())
+        x.get(
+            index
+                .iter()
+                .zip(&tile)
+                .fold(0, |position, (i, size)| position * size + i % size),
+        )
     })
 }
 

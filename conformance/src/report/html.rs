@@ -7,9 +7,10 @@ use tensorjack::DType;
 use super::{Escaped, Record, Report, Tally, Verdict};
 
 const KEY: &str = r#"<p>Each number is the worst error as a share of its bound: 0 is correctly rounded, and over 1 fails.
-Hover over a cell for its counts. An op does not take the dtypes left blank.</p>
+Hover over a cell for its counts. A blank cell has no cases: the op does not take that dtype, or a filter left it out.</p>
 <p><span class="key native">native</span> <span class="key decomposed">decomposed</span>
-<span class="key mixed">some of each</span> <span class="key unsupported">n/a: unsupported</span>
+<span class="key mixed">some of each</span> <span class="key passed">no kernel needed</span>
+<span class="key unsupported">n/a: unsupported</span>
 <span class="key failed">failed</span></p>"#;
 
 pub(super) struct Page<'a>(pub &'a [Report]);

@@ -171,7 +171,13 @@ fn with_scalar(op: BinaryOp) -> Vec<Form> {
             reversed,
         })
     };
-    let mut forms = vec![call(Layouts, "number", MAIN, 3.into(), false)];
+    let mut forms = vec![call(
+        if op == BinaryOp::Mul { Layouts } else { Widths },
+        "number",
+        MAIN,
+        3.into(),
+        false,
+    )];
     for reversed in [false, true] {
         forms.extend([
             call(Integers, "number-special", &[SPECIALS], 3.into(), reversed)
