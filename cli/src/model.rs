@@ -54,11 +54,13 @@ impl ModelArgs {
 
     /// Applies `--threads`. [`load`](Self::load) does so itself.
     pub fn set_threads(&self) -> Result<()> {
-        #[cfg(feature = "cpu")]
-        if let Some(threads) = self.threads {
-            tensorjack_cpu::set_threads(threads.get())?;
+        match self.threads {
+            None => Ok(()),
+            #[cfg(feature = "cpu")]
+            Some(threads) => Ok(tensorjack_cpu::set_threads(threads.get())?),
+            #[cfg(not(feature = "cpu"))]
+            Some(_) => bail!("--threads is for the cpu backend, which this program does not link"),
         }
-        Ok(())
     }
 
     /// Loads the model as a Llama, with its weights as `--weights` says.

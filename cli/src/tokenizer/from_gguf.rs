@@ -100,8 +100,6 @@ fn build(metadata: &Metadata) -> Result<Tokenizer> {
         json["post_processor"] =
             begin_with(known.context("tokenizer.ggml.bos_token_id is missing or out of range")?);
     }
-    let text = json.to_string();
-    drop(json);
 
     let turn_ends = TURN_ENDS.iter().filter_map(|text| vocabulary.ids.get(text));
     let turn_ends = turn_ends
@@ -109,7 +107,7 @@ fn build(metadata: &Metadata) -> Result<Tokenizer> {
         .map(|&id| id as u32);
     let listed = [end_token, settings.id("eot")?, settings.id("eom")?];
     Ok(Tokenizer {
-        inner: super::parse(&text)?,
+        inner: super::parse(&json)?,
         begin_token,
         end_tokens: listed.into_iter().flatten().chain(turn_ends).collect(),
         chat_template: metadata

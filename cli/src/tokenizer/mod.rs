@@ -10,8 +10,9 @@ use std::panic;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use serde::Deserialize;
 use serde_json::Value;
-use tensorjack_nn::files::{read_json, read_text};
+use tensorjack_nn::files::read_json;
 
 pub use stream::TextStream;
 
@@ -41,7 +42,7 @@ impl Tokenizer {
     /// Reads `tokenizer.json`, and what the folder's other files say of special tokens and chats.
     pub fn from_folder(folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");
-        let inner = parse(&read_text(&path)?)
+        let inner = parse(&read_json(&path)?)
             .with_context(|| format!("{} is not a valid tokenizer", path.display()))?;
         let optional = |file: &str| match folder.join(file) {
             path if path.exists() => read_json(path),
@@ -120,14 +121,15 @@ fn token_ids(json: &Value, key: &str) -> Result<Vec<u32>> {
     Ok(ids)
 }
 
-fn parse(json: &str) -> Result<tokenizers::Tokenizer> {
+/// From a value rather than from text, where the library stumbles over a key that it does not know.
+fn parse(json: &Value) -> Result<tokenizers::Tokenizer> {
     // The library panics on some malformed files. The hook would print that beside our message.
     let hook = panic::take_hook();
     panic::set_hook(Box::new(|_| {}));
-    let parsed = panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
+    let parsed = panic::catch_unwind(|| tokenizers::Tokenizer::deserialize(json));
     panic::set_hook(hook);
     let mut tokenizer = match parsed {
-        Ok(parsed) => parsed.map_err(|error| anyhow!("{error}"))?,
+        Ok(parsed) => parsed?,
         Err(panic) => bail!(
             "{}",
             panic

@@ -54,12 +54,12 @@ mod tests {
 
     #[test]
     fn spaces_between_tokens_are_kept_and_characters_are_never_split() -> Result<()> {
-        let inner = crate::tokenizer::parse(
+        let inner = crate::tokenizer::parse(&serde_json::from_str(
             r#"{"model": {"type": "BPE", "merges": [], "vocab": {"▁a": 0, "▁": 1, "<0xC3>": 2, "<0xA9>": 3}},
                 "decoder": {"type": "Sequence", "decoders": [
                     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
                     {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]}}"#,
-        )?;
+        )?)?;
         let tokenizer = Tokenizer {
             inner,
             begin_token: None,

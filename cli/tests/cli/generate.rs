@@ -68,14 +68,16 @@ fn an_end_token_stops_it_whether_a_number_or_in_a_list() {
 }
 
 #[test]
-fn files_saved_on_windows_work_like_the_clean_ones() {
+fn files_saved_on_windows_or_with_unknown_keys_work_like_the_clean_ones() {
     let model = TinyModel::new();
     let clean = model.command(&GENERATE).arg("--chat").json();
     for file in
         ["config.json", "tokenizer.json", "tokenizer_config.json"].map(|name| model.file(name))
     {
-        let text =
-            format!("\u{feff}{}\n\n", fs::read_to_string(&file).unwrap()).replace('\n', "\r\n");
+        let text = fs::read_to_string(&file)
+            .unwrap()
+            .replacen('{', r#"{"note": {"by": "me"},"#, 1);
+        let text = format!("\u{feff}{text}\n\n").replace('\n', "\r\n");
         fs::write(
             file,
             text.encode_utf16()
