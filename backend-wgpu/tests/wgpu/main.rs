@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod custom;
+mod decode;
 mod failures;
 mod fusion;
 
