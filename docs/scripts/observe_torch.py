@@ -12,6 +12,8 @@ For a Hugging Face model, run it (needs transformers too, and pillow for images)
     observe_torch.py --model NAME (--prompt TEXT | --image FILE) --out expected.safetensors
 """
 
+from __future__ import annotations
+
 import argparse
 import json
 import os
@@ -20,12 +22,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch.utils.hooks import RemovableHandle
+
+if TYPE_CHECKING:
+    from typing import Self
 
 LOGITS = "model.logits"
 PROCESSOR_OUTPUT = "model.processor.output"
@@ -46,7 +51,7 @@ class Recorder:
         self._visits: Counter[str] = Counter()
         self._hooks: list[RemovableHandle] = []
 
-    def __enter__(self) -> "Recorder":
+    def __enter__(self) -> Self:
         for name, module in self._model.named_modules():
             self._hooks.append(module.register_forward_hook(partial(self._on_output, name)))
         return self

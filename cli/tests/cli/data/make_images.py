@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
+from transformers import ConvNextImageProcessorPil
 from transformers.image_utils import load_image
-from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
 
 FOLDER = Path(__file__).parent / "images"
 TURNED = Image.Exif()
@@ -35,7 +35,8 @@ IMAGES: list[tuple[str, str, tuple[int, int], dict[str, Any], dict[str, Any]]] =
 def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     random = np.random.default_rng(0)
-    settings, pixels = {}, {}
+    settings: dict[str, dict[str, Any]] = {}
+    pixels = {}
     for name, mode, (width, height), options, changes in IMAGES:
         noise = random.integers(256, size=(height, width, 4), dtype=np.uint8)
         image = Image.frombytes("CMYK" if mode == "CMYK" else "RGBA", (width, height), noise.data)
