@@ -111,6 +111,7 @@ impl Device {
 
     /// The same device with no interceptors.
     #[must_use]
+    #[inline]
     pub fn without_interceptors(&self) -> Self {
         Self {
             shared: self.shared.clone(),
@@ -123,6 +124,7 @@ impl Device {
     }
 
     /// Counts a call as a launch if the backend does not count its own.
+    #[inline]
     pub(crate) fn count_call(&self) {
         if !self.shared.backend_meters {
             self.shared.meter.count_launch();

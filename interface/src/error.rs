@@ -273,3 +273,45 @@ macro_rules! require {
     };
 }
 pub(crate) use require;
+
+#[cfg(all(test, feature = "std"))]
+mod tests {
+    use alloc::string::ToString;
+    use core::error::Error;
+    use std::io;
+
+    use super::CoreError;
+
+    #[test]
+    fn each_constructor_says_its_kind_and_its_cause() {
+        for (error, message) in [
+            (
+                CoreError::shape_mismatch([2, 3], [3]),
+                "shape mismatch: expected [2, 3], got [3]",
+            ),
+            (CoreError::dim_mismatch("x"), "dimension mismatch: x"),
+            (
+                CoreError::device_not_available("x"),
+                "device not available: x",
+            ),
+            (CoreError::oom("x"), "out of memory: x"),
+            (CoreError::kernel("x"), "kernel error: x"),
+            (CoreError::not_implemented("x"), "not implemented: x"),
+            (CoreError::io("x"), "I/O error: x"),
+        ] {
+            assert_eq!(error.to_string(), message);
+        }
+    }
+
+    #[test]
+    fn a_clone_keeps_a_source_that_can_be_downcast() {
+        let error = CoreError::from(io::Error::from(io::ErrorKind::StorageFull)).clone();
+        let source = error
+            .source()
+            .and_then(|source| source.downcast_ref::<io::Error>());
+        assert_eq!(
+            source.map(io::Error::kind),
+            Some(io::ErrorKind::StorageFull)
+        );
+    }
+}

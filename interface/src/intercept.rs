@@ -127,7 +127,7 @@ impl<'a> Call<'a> {
             ..
         } = self;
         let Some(interceptor) = self.chain.last() else {
-            return Ok(dispatch::execute(op, device, self.inputs, outputs)?.into_vec());
+            return Ok(dispatch::execute_lent(op, device, self.inputs, outputs)?.into_vec());
         };
         let results = interceptor.intercept(self)?;
         let valid = dispatch::results_match(&results, outputs, device);

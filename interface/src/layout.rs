@@ -1,7 +1,5 @@
 //! Where a tensor's elements lie in its buffer.
 
-use smallvec::smallvec;
-
 use crate::shape::Dims;
 
 /// Shape, strides and offset, all counted in elements.
@@ -20,7 +18,7 @@ impl Layout {
     #[inline]
     pub fn dense(shape: &[usize]) -> Self {
         let shape = Dims::from_slice(shape);
-        let mut strides = Dims::from_slice(&shape);
+        let mut strides = shape.clone();
         let mut stride = 1_usize;
         for size in strides.iter_mut().rev() {
             stride = stride.saturating_mul(core::mem::replace(size, stride).max(1));
@@ -77,6 +75,7 @@ impl Layout {
     }
 
     /// One past the last position that the layout reaches, or 0 if it has no elements.
+    #[inline]
     pub fn end(&self) -> usize {
         if self.shape.contains(&0) {
             return 0;
@@ -108,7 +107,7 @@ impl Layout {
 
     /// Broadcasts to `shape`, which the caller has checked.
     pub(crate) fn expanded(&self, shape: &[usize]) -> Self {
-        let mut strides: Dims = smallvec![0; shape.len()];
+        let mut strides: Dims = shape.iter().map(|_| 0).collect();
         for (stride, (size, old)) in strides.iter_mut().rev().zip(self.dims().rev()) {
             *stride = if size == 1 { 0 } else { old };
         }
@@ -131,7 +130,7 @@ impl Layout {
         let mut old = self.dims().rev().filter(|&(size, _)| size != 1);
         // What is left of the evenly spaced run of elements that new dims are being cut from.
         let (mut left, mut step) = (1, 1);
-        for (&size, stride) in shape.iter().zip(&mut result.strides).rev() {
+        for (&size, stride) in shape.iter().zip(&mut *result.strides).rev() {
             while left % size != 0 {
                 let (old_size, old_stride) = old.next()?;
                 if left == 1 {

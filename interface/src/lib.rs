@@ -37,6 +37,7 @@ pub mod quant;
 mod config;
 mod decompose;
 mod device;
+mod dims;
 mod dispatch;
 mod dtype;
 mod error;

@@ -1,7 +1,6 @@
 //! Shapes, their limits, and dims as callers write them.
 
-use smallvec::SmallVec;
-
+pub(crate) use crate::dims::Dims;
 use crate::error::require;
 use crate::{DType, Result};
 
@@ -14,9 +13,6 @@ pub const MAX_ELEMENTS: usize = if usize::BITS >= 64 {
 } else {
     usize::MAX / 16
 };
-
-/// Sizes or strides, kept inline at the usual ranks.
-pub(crate) type Dims = SmallVec<[usize; 4]>;
 
 /// An integer that names a dim, a position or a size: `usize`, `isize`, `i32` or `i64`.
 ///
@@ -55,6 +51,7 @@ pub(crate) fn resolve_dim(op: &str, dim: impl Dim, rank: usize) -> Result<usize>
 }
 
 /// The number of elements, if the shape is within the limits.
+#[inline]
 pub(crate) fn checked_numel(op: &str, shape: &[usize]) -> Result<usize> {
     require!(
         shape.len() <= MAX_RANK,
@@ -74,6 +71,7 @@ pub(crate) fn checked_numel(op: &str, shape: &[usize]) -> Result<usize> {
 }
 
 /// The shape that both broadcast to.
+#[inline]
 pub(crate) fn broadcast(op: &str, a: &[usize], b: &[usize]) -> Result<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = Dims::from_slice(long);
@@ -115,6 +113,7 @@ pub struct Spec {
 
 impl Spec {
     /// A spec. Limits are checked where it is used.
+    #[inline]
     pub fn new(shape: impl AsRef<[usize]>, dtype: DType) -> Self {
         Self {
             shape: Dims::from_slice(shape.as_ref()),

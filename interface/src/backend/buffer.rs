@@ -4,7 +4,7 @@ use alloc::sync::Arc;
 use core::any::{Any, type_name};
 use core::fmt;
 
-use crate::{CoreError, DType, Layout, Result};
+use crate::{CoreError, DType, Layout, Result, Spec};
 
 /// Shared storage, of whatever type the backend chose. Cloning shares it.
 #[derive(Clone)]
@@ -97,6 +97,21 @@ impl Operand {
         self.layout
             .is_dense()
             .then(|| Arc::get_mut(storage)?.downcast_mut())?
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    #[inline]
+    pub(crate) fn numel(&self) -> usize {
+        self.layout.numel()
+    }
+
+    #[inline]
+    pub(crate) fn spec(&self) -> Spec {
+        Spec::new(self.shape(), self.dtype)
     }
 
     /// Moves the buffer into a new operand, so that it is not shared with this one.

@@ -4,13 +4,14 @@ use smallvec::smallvec;
 
 use super::primitive::{binary_takes, has_extreme, pair};
 use super::{Check, Specs, Takes, one};
+use crate::backend::Operand;
 use crate::error::require;
 use crate::op::{
     CopyOp, CreateOp, ElementwiseOp, IndexOp, ProductOp, QuantizedOp, Reduction, ReductionOp,
 };
 use crate::quant::QuantFormat;
 use crate::shape::{Dims, with_size};
-use crate::{DType, Result, Scalar, Spec, Tensor};
+use crate::{DType, Result, Scalar, Spec};
 
 pub(super) fn create(create: &CreateOp, check: Check<'_>) -> Result<Spec> {
     check.operands::<0>()?;
@@ -57,7 +58,7 @@ pub(super) fn copy(copy: &CopyOp, check: Check<'_>) -> Result<Spec> {
     let shape: Dims = match copy {
         CopyOp::Flip { dims } => {
             check.ascending_dims(x, dims)?;
-            x.shape().into()
+            Dims::from_slice(x.shape())
         }
         CopyOp::Repeat { repeats } => {
             require!(
@@ -76,7 +77,7 @@ pub(super) fn copy(copy: &CopyOp, check: Check<'_>) -> Result<Spec> {
             check.same_dtype(x, check.inputs, Takes::Any)?;
             check.size(x, dim)?;
             let mut total = 0_usize;
-            for shape in check.inputs.iter().map(Tensor::shape) {
+            for shape in check.inputs.iter().map(Operand::shape) {
                 let agree =
                     shape.len() == x.rank() && *with_size(x.shape(), dim, shape[dim]) == *shape;
                 require!(
@@ -109,7 +110,7 @@ pub(super) fn copy(copy: &CopyOp, check: Check<'_>) -> Result<Spec> {
                 "expected at least two dims, got shape {:?}",
                 x.shape()
             );
-            x.shape().into()
+            Dims::from_slice(x.shape())
         }
     };
     Ok(Spec::new(shape, x.dtype()))
@@ -183,7 +184,7 @@ pub(super) fn reduction(reduction: &ReductionOp, check: Check<'_>) -> Result<Spe
 }
 
 pub(super) fn index(op: &IndexOp, check: Check<'_>) -> Result<Spec> {
-    let selected = |x: &Tensor, index: &Tensor, dim: usize| -> Result<Dims> {
+    let selected = |x: &Operand, index: &Operand, dim: usize| -> Result<Dims> {
         check.index(index, check.size(x, dim)?)?;
         let [count] = check.ranked("the index", index)?;
         Ok(with_size(x.shape(), dim, count))
@@ -209,7 +210,7 @@ pub(super) fn index(op: &IndexOp, check: Check<'_>) -> Result<Spec> {
 fn rows_of(
     check: Check<'_>,
     [rows, columns]: [usize; 2],
-    ids: &Tensor,
+    ids: &Operand,
     dtype: DType,
 ) -> Result<Spec> {
     check.index(ids, rows)?;
@@ -221,7 +222,7 @@ fn rows_of(
 pub(super) fn product(ProductOp::Linear: &ProductOp, check: Check<'_>) -> Result<Spec> {
     let ([x, weight], bias) = check.operands_and_option()?;
     let dtype = check.dtype(x.dtype(), Takes::Numbers)?;
-    for other in [weight].into_iter().chain(bias).map(Tensor::dtype) {
+    for other in [weight].into_iter().chain(bias).map(Operand::dtype) {
         let narrower = other.is_float() && dtype.is_float() && other.size() < dtype.size();
         require!(
             other == dtype || narrower,
@@ -237,7 +238,7 @@ pub(super) fn product(ProductOp::Linear: &ProductOp, check: Check<'_>) -> Result
 }
 
 /// `x` with its last dim mapped from `inputs` features to `outputs`.
-fn projected(check: Check<'_>, x: &Tensor, inputs: usize, outputs: usize) -> Result<Spec> {
+fn projected(check: Check<'_>, x: &Operand, inputs: usize, outputs: usize) -> Result<Spec> {
     let agree = check.last_size(x)? == inputs;
     require!(
         agree,
@@ -252,7 +253,7 @@ fn projected(check: Check<'_>, x: &Tensor, inputs: usize, outputs: usize) -> Res
 }
 
 pub(super) fn quantized(op: &QuantizedOp, check: Check<'_>) -> Result<Spec> {
-    let is_f32 = |x: &Tensor| {
+    let is_f32 = |x: &Operand| {
         require!(
             x.dtype() == DType::F32,
             check.op,
@@ -261,7 +262,7 @@ pub(super) fn quantized(op: &QuantizedOp, check: Check<'_>) -> Result<Spec> {
         );
         Ok(())
     };
-    let unpacked = |packed: &Tensor, format: QuantFormat| format.unpacked_shape(check.op, packed);
+    let unpacked = |packed: &Operand, format: QuantFormat| format.unpacked_shape(check.op, packed);
     match *op {
         QuantizedOp::Quantize { format } => {
             let [x] = check.operands()?;

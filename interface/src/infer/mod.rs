@@ -11,15 +11,16 @@ use alloc::vec::Vec;
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::backend::Operand;
 use crate::error::require;
 use crate::op::Op;
 use crate::shape::checked_numel;
-use crate::{CoreError, DType, Result, Spec, Tensor};
+use crate::{CoreError, DType, Result, Spec};
 
 pub(crate) type Specs = SmallVec<[Spec; 1]>;
 
 /// Checks a call and gives the shape and dtype of each result.
-pub(crate) fn outputs(op: &Op, inputs: &[Tensor]) -> Result<Specs> {
+pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
     let check = Check {
         op: op.name(),
         inputs,
@@ -40,7 +41,7 @@ pub(crate) fn outputs(op: &Op, inputs: &[Tensor]) -> Result<Specs> {
         Op::Custom(call) => {
             let outputs = call
                 .definition()?
-                .infer(&inputs.iter().map(Tensor::spec).collect::<Vec<_>>())?;
+                .infer(&inputs.iter().map(Operand::spec).collect::<Vec<_>>())?;
             require!(!outputs.is_empty(), check.op, "an op must have a result");
             outputs.into()
         }
@@ -70,16 +71,18 @@ enum Takes {
 #[derive(Clone, Copy)]
 struct Check<'a> {
     op: &'a str,
-    inputs: &'a [Tensor],
+    inputs: &'a [Operand],
 }
 
 impl<'a> Check<'a> {
-    fn operands<const N: usize>(self) -> Result<&'a [Tensor; N]> {
+    fn operands<const N: usize>(self) -> Result<&'a [Operand; N]> {
         self.inputs.try_into().map_err(|_| self.wrong_count(N))
     }
 
     /// `N` operands, and one more that may be left out.
-    fn operands_and_option<const N: usize>(self) -> Result<(&'a [Tensor; N], Option<&'a Tensor>)> {
+    fn operands_and_option<const N: usize>(
+        self,
+    ) -> Result<(&'a [Operand; N], Option<&'a Operand>)> {
         match self.inputs.split_first_chunk() {
             Some((required, rest)) if rest.len() <= 1 => Ok((required, rest.first())),
             _ => Err(self.wrong_count(N)),
@@ -109,12 +112,12 @@ impl<'a> Check<'a> {
     /// The one dtype of `first` and `others`.
     fn same_dtype<'t>(
         self,
-        first: &Tensor,
-        others: impl IntoIterator<Item = &'t Tensor>,
+        first: &Operand,
+        others: impl IntoIterator<Item = &'t Operand>,
         takes: Takes,
     ) -> Result<DType> {
         let dtype = first.dtype();
-        for other in others.into_iter().map(Tensor::dtype) {
+        for other in others.into_iter().map(Operand::dtype) {
             require!(
                 other == dtype,
                 self.op,
@@ -125,7 +128,7 @@ impl<'a> Check<'a> {
     }
 
     /// The size of `dim`.
-    fn size(self, x: &Tensor, dim: usize) -> Result<usize> {
+    fn size(self, x: &Operand, dim: usize) -> Result<usize> {
         require!(
             dim < x.rank(),
             self.op,
@@ -135,7 +138,7 @@ impl<'a> Check<'a> {
         Ok(x.shape()[dim])
     }
 
-    fn ascending_dims(self, x: &Tensor, dims: &[usize]) -> Result<()> {
+    fn ascending_dims(self, x: &Operand, dims: &[usize]) -> Result<()> {
         require!(
             dims.is_sorted_by(|a, b| a < b),
             self.op,
@@ -145,7 +148,7 @@ impl<'a> Check<'a> {
     }
 
     /// The shape of the operand called `role`, which must have rank `N`.
-    fn ranked<const N: usize>(self, role: &str, x: &Tensor) -> Result<[usize; N]> {
+    fn ranked<const N: usize>(self, role: &str, x: &Operand) -> Result<[usize; N]> {
         x.shape().try_into().map_err(|_| {
             CoreError::invalid_argument(
                 self.op,
@@ -154,7 +157,7 @@ impl<'a> Check<'a> {
         })
     }
 
-    fn shaped(self, role: &str, x: &Tensor, shape: &[usize]) -> Result<()> {
+    fn shaped(self, role: &str, x: &Operand, shape: &[usize]) -> Result<()> {
         require!(
             x.shape() == shape,
             self.op,
@@ -164,7 +167,7 @@ impl<'a> Check<'a> {
         Ok(())
     }
 
-    fn last_size(self, x: &Tensor) -> Result<usize> {
+    fn last_size(self, x: &Operand) -> Result<usize> {
         require!(
             x.rank() > 0,
             self.op,
@@ -174,7 +177,7 @@ impl<'a> Check<'a> {
     }
 
     /// Checks `index` as positions in a dim of `size`. Its values are the backend's to check.
-    fn index(self, index: &Tensor, size: usize) -> Result<()> {
+    fn index(self, index: &Operand, size: usize) -> Result<()> {
         let dtype = index.dtype();
         let known = matches!(dtype, DType::U32 | DType::I32 | DType::I64);
         require!(

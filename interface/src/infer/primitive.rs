@@ -3,10 +3,11 @@
 use smallvec::smallvec;
 
 use super::{Check, Specs, Takes, one};
+use crate::backend::Operand;
 use crate::error::require;
 use crate::op::{BinaryOp, Primitive, ReduceOp, ScatterMode, UnaryOp};
 use crate::shape::{broadcast, with_size};
-use crate::{DType, Result, Spec, Tensor};
+use crate::{DType, Result, Spec};
 
 pub(super) fn infer(primitive: &Primitive, check: Check<'_>) -> Result<Specs> {
     let op = check.op;
@@ -129,7 +130,7 @@ pub(super) fn pair(check: Check<'_>, takes: Takes) -> Result<Spec> {
     Ok(Spec::new(broadcast(check.op, a.shape(), b.shape())?, dtype))
 }
 
-pub(super) fn has_extreme(check: Check<'_>, x: &Tensor, dim: usize) -> Result<()> {
+pub(super) fn has_extreme(check: Check<'_>, x: &Operand, dim: usize) -> Result<()> {
     require!(
         x.shape()[dim] > 0,
         check.op,
@@ -139,7 +140,7 @@ pub(super) fn has_extreme(check: Check<'_>, x: &Tensor, dim: usize) -> Result<()
     Ok(())
 }
 
-fn addresses(check: Check<'_>, x: &Tensor, index: &Tensor, dim: usize) -> Result<()> {
+fn addresses(check: Check<'_>, x: &Operand, index: &Operand, dim: usize) -> Result<()> {
     check.index(index, check.size(x, dim)?)?;
     let (shape, within) = (index.shape(), x.shape());
     let fits =

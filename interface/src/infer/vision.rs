@@ -1,9 +1,10 @@
 //! Rules of convolution, pooling and batch norm.
 
 use super::{Check, Takes};
+use crate::backend::Operand;
 use crate::error::require;
 use crate::op::{VisionOp, Window};
-use crate::{Result, Spec, Tensor};
+use crate::{Result, Spec};
 
 /// Far above real use, and low enough that the sums and products below fit an `i128`.
 const MAX_ATTRIBUTE: usize = 1 << 24;
@@ -94,8 +95,8 @@ fn check_groups(
 
 fn filtered(
     check: Check<'_>,
-    x: &Tensor,
-    bias: Option<&Tensor>,
+    x: &Operand,
+    bias: Option<&Operand>,
     shape: [usize; 4],
 ) -> Result<Spec> {
     if let Some(bias) = bias {

@@ -5,8 +5,9 @@ use core::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::backend::Operand;
 use crate::error::require;
-use crate::{CoreError, DType, Result, Tensor};
+use crate::{CoreError, DType, Result};
 
 /// The value of each NF4 code, before scaling: quantiles of the normal distribution, from QLoRA.
 pub const NF4_LEVELS: [f32; 16] = [
@@ -113,7 +114,7 @@ impl QuantFormat {
         Ok((columns / block).saturating_mul(self.block_bytes()))
     }
 
-    pub(crate) fn unpacked_shape(self, op: &str, packed: &Tensor) -> Result<[usize; 2]> {
+    pub(crate) fn unpacked_shape(self, op: &str, packed: &Operand) -> Result<[usize; 2]> {
         let block = self.block_bytes();
         match (packed.shape(), packed.dtype()) {
             (&[rows, bytes], DType::U8) if bytes.is_multiple_of(block) => {
@@ -121,7 +122,11 @@ impl QuantFormat {
             }
             _ => Err(CoreError::invalid_argument(
                 op,
-                format!("{self} needs u8 rows of {block}-byte blocks, got {packed:?}"),
+                format!(
+                    "{self} needs u8 rows of {block}-byte blocks, got {:?} of {}",
+                    packed.shape(),
+                    packed.dtype()
+                ),
             )),
         }
     }

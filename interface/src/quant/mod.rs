@@ -37,7 +37,7 @@ pub struct QuantizedTensor {
 impl QuantizedTensor {
     /// Reads a `u8` tensor of `[rows, bytes a row]` as `format`.
     pub fn from_packed(packed: Tensor, format: QuantFormat) -> Result<Self> {
-        let shape = format.unpacked_shape("from_packed", &packed)?;
+        let shape = format.unpacked_shape("from_packed", packed.operand())?;
         Ok(Self {
             packed,
             format,

@@ -218,7 +218,7 @@ impl Tensor {
         if self.device == *device && device.chain.is_empty() {
             return Ok(self.clone());
         }
-        Ok(dispatch::run(&Op::ToDevice, device, &mut [self.clone()])?.swap_remove(0))
+        Ok(dispatch::run(&Op::ToDevice, device, &[self])?.swap_remove(0))
     }
 }
 
@@ -226,8 +226,7 @@ impl Tensor {
 impl Tensor {
     /// Runs an op given as data, with its results on `device`.
     pub fn apply(op: &Op, inputs: &[&Self], device: &Device) -> Result<Vec<Self>> {
-        let mut inputs: Vec<_> = inputs.iter().copied().cloned().collect();
-        Ok(dispatch::run(op, device, &mut inputs)?.into_vec())
+        Ok(dispatch::run(op, device, inputs)?.into_vec())
     }
 
     /// Runs an op of your own, on the device of its operands.
@@ -279,27 +278,31 @@ impl Tensor {
 
     /// Runs an op with no operands.
     pub(crate) fn create(op: impl Into<Op>, device: &Device) -> Result<Self> {
-        Ok(dispatch::run(&op.into(), device, &mut [])?.swap_remove(0))
+        Ok(dispatch::run(&op.into(), device, &[])?.swap_remove(0))
     }
 
     /// Runs an op with one result, on this tensor and then `others`.
     pub(crate) fn run(&self, op: impl Into<Op>, others: &[&Self]) -> Result<Self> {
         let op = op.into();
         let mut results = match *others {
-            [] => dispatch::run(&op, &self.device, &mut [self.clone()]),
-            [other] => dispatch::run(&op, &self.device, &mut [self.clone(), other.clone()]),
-            _ => {
-                let mut inputs: SmallVec<[Self; 4]> =
-                    [self].iter().chain(others).copied().cloned().collect();
-                dispatch::run(&op, &self.device, &mut inputs)
-            }
+            [] => dispatch::run(&op, &self.device, &[self]),
+            [other] => dispatch::run(&op, &self.device, &[self, other]),
+            _ => dispatch::run(
+                &op,
+                &self.device,
+                &[self]
+                    .iter()
+                    .chain(others)
+                    .copied()
+                    .collect::<SmallVec<[_; 5]>>(),
+            ),
         }?;
         Ok(results.swap_remove(0))
     }
 
     /// Runs an op that gives values and their positions.
     pub(crate) fn run_pair(&self, op: impl Into<Op>) -> Result<(Self, Self)> {
-        let mut results = dispatch::run(&op.into(), &self.device, &mut [self.clone()])?;
+        let mut results = dispatch::run(&op.into(), &self.device, &[self])?;
         Ok((results.swap_remove(0), results.swap_remove(0)))
     }
 
@@ -315,7 +318,7 @@ impl Tensor {
             .into_iter()
             .chain(others.iter().copied().cloned())
             .collect();
-        let results = dispatch::run(&op.into(), &self.device, &mut inputs);
+        let results = dispatch::run_lent(&op.into(), &self.device, &mut inputs);
         *self = inputs.swap_remove(0);
         *self = results?.swap_remove(0);
         Ok(())

@@ -6,7 +6,7 @@ use core::ops::{Bound, RangeBounds};
 use super::Tensor;
 use crate::error::require;
 use crate::op::ViewOp;
-use crate::shape::{Dims, resolve_dim};
+use crate::shape::resolve_dim;
 use crate::{Dim, Result};
 
 /// Views. They cost no copy and no launch.
@@ -89,7 +89,7 @@ impl Tensor {
     /// Removes `dim` if its size is 1.
     pub fn squeeze(&self, dim: impl Dim) -> Result<Self> {
         let dim = resolve_dim("squeeze", dim, self.rank().max(1))?;
-        let mut shape = Dims::from_slice(self.shape());
+        let mut shape = self.shape().to_vec();
         if shape.get(dim) == Some(&1) {
             shape.remove(dim);
         }
@@ -98,7 +98,7 @@ impl Tensor {
 
     /// Inserts a dim of size 1, which becomes `dim`.
     pub fn unsqueeze(&self, dim: impl Dim) -> Result<Self> {
-        let mut shape = Dims::from_slice(self.shape());
+        let mut shape = self.shape().to_vec();
         shape.insert(resolve_dim("unsqueeze", dim, self.rank() + 1)?, 1);
         self.reshape(shape)
             .map_err(|error| error.within("unsqueeze"))
