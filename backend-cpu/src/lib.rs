@@ -37,3 +37,9 @@ tensorjack::register_backend!(backend::CpuProvider);
 pub fn device() -> Result<Device> {
     tensorjack::get_device(&DeviceConfig::new().with_force_cpu(true))
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/quantization.md")]
+#[doc = include_str!("../../docs/migrating.md")]
+struct Manual;

@@ -1,7 +1,8 @@
-//! Aligned host memory. Large blocks are kept for reuse, because fresh pages cost more than most
+//! Aligned host memory. Blocks are kept for reuse, because fresh pages cost more than most
 //! kernels that fill them.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
@@ -10,38 +11,47 @@ use bytemuck::Pod;
 use tensorjack::{CoreError, Result};
 
 const CACHE_LINE: usize = 64;
-/// Smaller blocks are cheap to get from the allocator.
-const SMALLEST_KEPT: usize = 16 << 10;
-const MOST_KEPT: usize = 256 << 20;
-/// What stays kept when a request finds no block of its size, so that stale sizes do not raise the peak.
-const KEPT_AFTER_MISS: usize = 48 << 20;
+/// Blocks up to this size are kept by each thread, a few of each power of two, with no lock.
+const SMALL: usize = 16 << 10;
+const SMALL_KEPT: usize = 8;
+const MOST_KEPT: usize = 512 << 20;
 
 static KEPT: Mutex<Kept> = Mutex::new(Kept {
     allocations: VecDeque::new(),
     bytes: 0,
+    lent: 0,
+    most_lent: 0,
 });
 
 /// Free allocations, oldest first.
 struct Kept {
     allocations: VecDeque<Allocation>,
     bytes: usize,
+    /// The bytes of large blocks in use, and the most that has been.
+    lent: usize,
+    most_lent: usize,
 }
 
 impl Kept {
-    fn take(&mut self, capacity: usize) -> Option<Allocation> {
+    /// Counts `capacity` as lent, and gives a free allocation of that size if there is one.
+    fn lend(&mut self, capacity: usize) -> Option<Allocation> {
+        self.lent = self.lent.saturating_add(capacity);
         let Some(position) = self
             .allocations
             .iter()
             .rposition(|kept| kept.capacity == capacity)
         else {
-            self.shrink_to(KEPT_AFTER_MISS.max(self.bytes.saturating_sub(capacity)));
+            // Blocks of other sizes stay, as long as they raise the peak by no more than a quarter.
+            self.shrink_to(self.most_lent.saturating_sub(self.lent) + self.most_lent / 4);
             return None;
         };
         self.bytes -= capacity;
         self.allocations.remove(position)
     }
 
-    fn put(&mut self, allocation: Allocation) {
+    fn take_back(&mut self, allocation: Allocation) {
+        self.most_lent = self.most_lent.max(self.lent);
+        self.lent = self.lent.saturating_sub(allocation.capacity);
         if allocation.capacity <= MOST_KEPT {
             self.bytes += allocation.capacity;
             self.allocations.push_back(allocation);
@@ -81,7 +91,29 @@ impl Allocation {
     fn new(capacity: usize) -> Option<Self> {
         // SAFETY: the layout's size is at least a cache line, so it is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(Self::layout(capacity)?) })?;
-        Some(Self { start, capacity })
+        let allocation = Self { start, capacity };
+        allocation.prefer_huge_pages();
+        Some(allocation)
+    }
+
+    /// Huge pages fault in far faster, and take fewer address translations. It is only a hint.
+    fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        {
+            const HUGE_PAGE: usize = 2 << 20;
+            let skipped = self.start.align_offset(HUGE_PAGE);
+            let len = self.capacity.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+            if len > 0 {
+                // SAFETY: the range lies in this allocation, and the advice changes no contents.
+                unsafe {
+                    libc::madvise(
+                        self.start.as_ptr().add(skipped).cast(),
+                        len,
+                        libc::MADV_HUGEPAGE,
+                    )
+                };
+            }
+        }
     }
 
     fn aligned(&self) -> *mut u8 {
@@ -152,16 +184,24 @@ impl Block {
 }
 
 fn allocate(len: usize) -> Result<Allocation> {
-    let allocation = if len < SMALLEST_KEPT {
-        Allocation::new(len)
+    let allocation = if len <= SMALL {
+        let capacity = len.next_power_of_two();
+        with_small(capacity, Vec::pop)
+            .flatten()
+            .or_else(|| Allocation::new(capacity))
     } else {
         // Eight sizes for each doubling, so that near sizes share blocks.
         len.checked_next_multiple_of(1 << (len.ilog2() - 3))
             .and_then(|capacity| {
-                let reused = kept().take(capacity);
+                let reused = kept().lend(capacity);
                 reused.or_else(|| Allocation::new(capacity)).or_else(|| {
-                    kept().shrink_to(0);
-                    Allocation::new(capacity)
+                    let mut kept = kept();
+                    kept.shrink_to(0);
+                    let retried = Allocation::new(capacity);
+                    if retried.is_none() {
+                        kept.lent = kept.lent.saturating_sub(capacity);
+                    }
+                    retried
                 })
             })
     };
@@ -175,11 +215,23 @@ pub(crate) fn out_of_memory(bytes: usize) -> CoreError {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        if let Some(allocation) = self
-            .allocation
-            .take_if(|allocation| allocation.capacity >= SMALLEST_KEPT)
-        {
-            kept().put(allocation);
+        match self.allocation.take() {
+            Some(large) if large.capacity > SMALL => kept().take_back(large),
+            Some(small) => {
+                with_small(small.capacity, |free| {
+                    free.extend((free.len() < SMALL_KEPT).then_some(small))
+                });
+            }
+            None => {}
         }
     }
+}
+
+/// Calls `work` on this thread's free allocations of `capacity`, unless the thread is ending.
+fn with_small<T>(capacity: usize, work: impl FnOnce(&mut Vec<Allocation>) -> T) -> Option<T> {
+    thread_local! {
+        static FREE: RefCell<[Vec<Allocation>; SMALL.ilog2() as usize + 1]> = RefCell::default();
+    }
+    FREE.try_with(|free| work(&mut free.borrow_mut()[capacity.ilog2() as usize]))
+        .ok()
 }

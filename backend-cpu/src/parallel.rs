@@ -17,7 +17,7 @@ use tensorjack::{CoreError, Result};
 const MAX_THREADS: usize = 1024;
 const STAY_AWAKE: Duration = Duration::from_micros(500);
 /// Spins before each offer of the core to another thread.
-const SPINS: usize = 200;
+const SPINS: usize = 1500;
 
 /// 0 until `set_threads` is called.
 static THREADS: AtomicUsize = AtomicUsize::new(0);

@@ -6,6 +6,7 @@ use candle_core::{CpuStorage, StorageRef};
 use tensorjack::HostBytes;
 use tensorjack::backend::{Buffer, Operand, Reservation};
 
+use crate::convert::Wide;
 use crate::memory::Block;
 
 pub(crate) struct Storage {
@@ -37,6 +38,19 @@ impl Storage {
             Data::Host(bytes) => Bytes::Plain(bytes),
             Data::Candle(tensor) => Bytes::Candle(tensor.storage_and_layout().0),
         }
+    }
+
+    /// The elements of a contiguous operand that is stored as `W`, unless they need candle's lock.
+    #[inline]
+    pub(crate) fn plain<W: Wide>(operand: &Operand) -> Option<&[W]> {
+        let layout = Some(operand.layout())
+            .filter(|layout| operand.dtype() == W::DTYPE && layout.is_contiguous())?;
+        let Bytes::Plain(bytes) = operand.buffer().get::<Self>().ok()?.bytes() else {
+            return None;
+        };
+        bytemuck::cast_slice(bytes)
+            .get(layout.offset()..)?
+            .get(..layout.numel())
     }
 
     /// The operand's own bytes, if a result may be written over them.

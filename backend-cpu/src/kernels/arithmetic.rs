@@ -1,5 +1,7 @@
 //! The primitive elementwise functions, over strips of each type that kernels compute in.
 
+use std::hint::select_unpredictable;
+
 use fearless_simd::Level;
 use tensorjack::op::{BinaryOp, CompareOp, UnaryOp};
 
@@ -41,12 +43,12 @@ fn pair_by_pair<T: Copy>(a: &[T], b: &[T], out: &mut [T], function: impl Fn(T, T
 
 #[inline(always)]
 pub(crate) fn maximum<W: Wide>(a: W, b: W) -> W {
-    if (a > b) | a.is_nan() { a } else { b }
+    select_unpredictable((a > b) | a.is_nan(), a, b)
 }
 
 #[inline(always)]
 pub(crate) fn minimum<W: Wide>(a: W, b: W) -> W {
-    if (a < b) | a.is_nan() { a } else { b }
+    select_unpredictable((a < b) | a.is_nan(), a, b)
 }
 
 pub(crate) fn compare<W: Wide>(level: Level, op: CompareOp, a: &[W], b: &[W], out: &mut [u8]) {

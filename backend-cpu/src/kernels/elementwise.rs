@@ -48,6 +48,19 @@ fn map<W: Wide>(
     output: &Spec,
     function: Function<'_, W>,
 ) -> Result<Buffer> {
+    // For small plain operands, setting up strips would cost more than the arithmetic.
+    if output.numel() <= STRIP
+        && inputs[0].buffer().is_shared()
+        && let (Some(a), Some(b)) = (
+            Storage::plain(&inputs[0]),
+            inputs.get(1).map_or(Some(&[][..]), Storage::plain),
+        )
+    {
+        return cpu.filled(size_of_val(a), |out| {
+            function(a, b, cast_slice_mut(out));
+            Ok(())
+        });
+    }
     let (level, dtype, (first, second)) = (cpu.level, output.dtype(), inputs.split_at_mut(1));
     let second = second
         .first()

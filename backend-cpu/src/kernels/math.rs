@@ -1,4 +1,4 @@
-//! Elementary functions on vectors of `f32`. The tests below hold each to the bound stated here.
+//! Elementary functions on vectors of `f32`. A test holds the primitives to the bounds stated here.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
@@ -8,6 +8,9 @@ use super::vector::splat;
 
 /// ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
 const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
+
+/// Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+const ROUNDING_SHIFT: f32 = 12_582_912.0;
 
 /// Horner's rule, highest power first.
 #[inline(always)]
@@ -29,8 +32,7 @@ fn limit<S: Simd>(simd: S, x: S::f32s, low: f32, high: f32) -> S::f32s {
 /// Splits `x` into `n ln 2 + r`, and gives `n` and `exp(r) - 1`.
 #[inline(always)]
 fn reduce<S: Simd>(simd: S, x: S::f32s) -> (S::i32s, S::f32s) {
-    // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
-    let shift = splat(simd, 12_582_912.0);
+    let shift = splat(simd, ROUNDING_SHIFT);
     let shifted = x.mul_add(splat(simd, LOG2_E), shift);
     let n = shifted - shift;
     let r = n.mul_add(splat(simd, -LN_2[1]), n.mul_add(splat(simd, -LN_2[0]), x));
@@ -138,7 +140,33 @@ pub(crate) fn times_sigmoid<S: Simd>(simd: S, numerator: S::f32s, x: S::f32s) ->
 
 #[inline(always)]
 pub(crate) fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    x * 0.5 * (erf(simd, x * FRAC_1_SQRT_2) + 1.0)
+    // Least-squares fits: of log2 of the normal distribution's tail up to 6, and of 2^r about 0.
+    const TAIL: [f32; 8] = [
+        1.707551e-6,
+        9.050265e-6,
+        -6.405433e-4,
+        7.749537e-3,
+        -5.2979305e-2,
+        -4.5904934e-1,
+        -1.1511241e0,
+        -9.9999964e-1,
+    ];
+    #[allow(clippy::approx_constant, reason = "it is a fitted value")]
+    const POWER: [f32; 6] = [
+        1.3266975e-3,
+        9.675465e-3,
+        5.5507425e-2,
+        2.4022122e-1,
+        6.9314694e-1,
+        1.0000001e0,
+    ];
+    let (zero, shift) = (splat(simd, 0.0), splat(simd, ROUNDING_SHIFT));
+    let exponent = polynomial(simd, x.abs(), TAIL);
+    let shifted = exponent + shift;
+    let power = polynomial(simd, exponent - (shifted - shift), POWER).bitcast::<S::i32s>();
+    let tail = (power + (shifted.bitcast::<S::i32s>() << 23)).bitcast::<S::f32s>();
+    let tail = x.abs().simd_lt(splat(simd, 6.0)).select(tail, zero);
+    x * x.simd_lt(zero).select(tail, splat(simd, 1.0) - tail)
 }
 
 #[inline(always)]
@@ -155,9 +183,9 @@ pub(crate) const MAX_ANGLE: f32 = 1e6;
 pub(crate) fn sine(x: f32, quarters: u32) -> f32 {
     // pi / 2 in two parts; the first has 33 bits, so its product with the count is exact in f64.
     const QUARTER: [f64; 2] = [1.570_796_326_734_125_6, 6.077_100_506_506_192e-11];
-    const SHIFT: f32 = 12_582_912.0;
-    let shifted = x * std::f32::consts::FRAC_2_PI + SHIFT;
-    let count = f64::from(shifted - SHIFT);
+
+    let shifted = x * std::f32::consts::FRAC_2_PI + ROUNDING_SHIFT;
+    let count = f64::from(shifted - ROUNDING_SHIFT);
     let r = (f64::from(x) - count * QUARTER[0] - count * QUARTER[1]) as f32;
     let z = r * r;
     let sin =

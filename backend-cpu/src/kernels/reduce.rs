@@ -1,12 +1,15 @@
 //! Reductions and running sums along one dim.
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::Level;
+use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::ReduceOp;
-use tensorjack::{Result, Spec};
+use tensorjack::{DType, Result, Spec};
 
 use super::arithmetic::{maximum, minimum};
 use super::copy::untransposed;
+use super::vector::{self, MAX_LANES};
 use super::{STRIP, TASK, around, rows_a_task};
 use crate::backend::Cpu;
 use crate::convert::{Wide, with_wide};
@@ -18,8 +21,8 @@ use crate::simd::dispatch;
 /// The most terms that one running total takes. Longer reductions go in rounds, which keeps them
 /// accurate, and gives threads parts that do not depend on how many threads there are.
 const TERMS: usize = 128;
-/// Running totals along a row: enough independent ones to fill the vector units.
-const LANES: usize = 32;
+/// Running totals along a row of `f32`, at the least: four vectors of four.
+const LANES: usize = 16;
 
 /// A type that can be summed and multiplied without trapping.
 pub(crate) trait Ring: Wide {
@@ -57,47 +60,77 @@ ring!(f32, f64, std::ops::Add::add, std::ops::Mul::mul);
 ring!(f64, f64, std::ops::Add::add, std::ops::Mul::mul);
 ring!(i64, i64, i64::wrapping_add, i64::wrapping_mul);
 
-/// Evaluates `$body`, vectorized, with `$combine` bound to the op's function.
+/// Evaluates `$body` with `$combine` bound to the op's function of two `W`.
 macro_rules! with_combiner {
-    ($level:expr, $op:expr, $combine:ident => $body:expr) => {
-        dispatch!($level, _ => match $op {
-            ReduceOp::Sum => { let $combine = W::plus; $body }
-            ReduceOp::Prod => { let $combine = W::times; $body }
-            ReduceOp::Max => { let $combine = maximum::<W>; $body }
-            ReduceOp::Min => { let $combine = minimum::<W>; $body }
+    ($op:expr, $combine:ident => $body:expr) => {
+        match $op {
+            ReduceOp::Sum => {
+                let $combine = W::plus;
+                $body
+            }
+            ReduceOp::Prod => {
+                let $combine = W::times;
+                $body
+            }
+            ReduceOp::Max => {
+                let $combine = maximum::<W>;
+                $body
+            }
+            ReduceOp::Min => {
+                let $combine = minimum::<W>;
+                $body
+            }
+        }
+    };
+}
+
+/// Evaluates `$body`, vectorized, with `$op` a constant. Compilers do not vectorize these loops
+/// over floats well on their own.
+macro_rules! for_each_op {
+    ($level:expr, $op:ident, $simd:ident => $body:expr) => {
+        dispatch!($level, $simd => match $op {
+            ReduceOp::Sum => { let $op = ReduceOp::Sum; $body }
+            ReduceOp::Prod => { let $op = ReduceOp::Prod; $body }
+            ReduceOp::Max => { let $op = ReduceOp::Max; $body }
+            ReduceOp::Min => { let $op = ReduceOp::Min; $body }
         })
     };
 }
 
 #[inline(always)]
-fn fold_row<W: Wide>(row: &[W], combine: impl Fn(W, W) -> W) -> W {
-    let ([first, groups @ ..], rest) = row.as_chunks::<LANES>() else {
-        return row[1..].iter().fold(row[0], |total, &x| combine(total, x));
+fn combine_lanes<S: Simd>(op: ReduceOp, a: S::f32s, b: S::f32s) -> S::f32s {
+    match op {
+        ReduceOp::Sum => a + b,
+        ReduceOp::Prod => a * b,
+        ReduceOp::Max => (a.is_nan() | b.is_nan()).select(a + b, a.max(b)),
+        ReduceOp::Min => (a.is_nan() | b.is_nan()).select(a + b, a.min(b)),
+    }
+}
+
+#[inline(always)]
+fn fold_f32<S: Simd>(simd: S, op: ReduceOp, row: &[f32]) -> f32 {
+    let neutral = match op {
+        ReduceOp::Sum => -0.0,
+        ReduceOp::Prod => 1.0,
+        ReduceOp::Max => f32::NEG_INFINITY,
+        ReduceOp::Min => f32::INFINITY,
     };
-    let mut totals = *first;
-    for group in groups {
-        for lane in 0..LANES {
-            totals[lane] = combine(totals[lane], group[lane]);
-        }
+    let lanes = vector::fold(
+        simd,
+        row,
+        [neutral; 2],
+        #[inline(always)]
+        |a, b| combine_lanes::<S>(op, a, b),
+        #[inline(always)]
+        |a, b| combine_lanes::<S>(op, a, b),
+    );
+    match op {
+        ReduceOp::Sum => lanes.reduce_sum(),
+        ReduceOp::Prod => lanes.reduce_product(),
+        _ if lanes.is_nan().any_true() => f32::NAN,
+        ReduceOp::Max => lanes.reduce_max(),
+        ReduceOp::Min => lanes.reduce_min(),
     }
-    let mut eight = [W::default(); 8];
-    for lane in 0..8 {
-        eight[lane] = combine(
-            combine(totals[lane], totals[lane + 8]),
-            combine(totals[lane + 16], totals[lane + 24]),
-        );
-    }
-    let (groups, rest) = rest.as_chunks::<8>();
-    for group in groups {
-        for lane in 0..8 {
-            eight[lane] = combine(eight[lane], group[lane]);
-        }
-    }
-    let four: [W; 4] = std::array::from_fn(|lane| combine(eight[lane], eight[lane + 4]));
-    rest.iter().fold(
-        combine(combine(four[0], four[2]), combine(four[1], four[3])),
-        |total, &x| combine(total, x),
-    )
 }
 
 /// Reduces each run of `len` values to one of `out`.
@@ -108,20 +141,52 @@ pub(crate) fn fold_rows<W: Ring>(
     len: usize,
     out: &mut [W],
 ) {
-    with_combiner!(level, op, combine => {
-        for (out, row) in out.iter_mut().zip(values.chunks(len)) {
-            *out = fold_row(row, combine);
-        }
+    if W::DTYPE == DType::F32 && len >= MAX_LANES {
+        let (values, out): (&[f32], &mut [f32]) = (cast_slice(values), cast_slice_mut(out));
+        return for_each_op!(level, op, simd => for (out, row) in out.iter_mut().zip(values.chunks(len)) {
+            *out = fold_f32(simd, op, row);
+        });
+    }
+    with_combiner!(op, combine => for (out, row) in out.iter_mut().zip(values.chunks(len)) {
+        *out = row[1..].iter().fold(row[0], |total, &x| combine(total, x));
     });
 }
 
 /// Combines each run of `totals.len()` values into `totals`.
 fn fold_columns<W: Ring>(level: Level, op: ReduceOp, values: &[W], totals: &mut [W]) {
-    with_combiner!(level, op, combine => {
-        for row in values.chunks_exact(totals.len()) {
-            totals.iter_mut().zip(row).for_each(|(total, &x)| *total = combine(*total, x));
-        }
+    let width = totals.len();
+    let vectorized = if W::DTYPE == DType::F32 {
+        width / MAX_LANES * MAX_LANES
+    } else {
+        0
+    };
+    if vectorized > 0 {
+        let (values, totals): (&[f32], &mut [f32]) = (
+            cast_slice(values),
+            cast_slice_mut(&mut totals[..vectorized]),
+        );
+        for_each_op!(level, op, simd => for row in values.chunks_exact(width) {
+            fold_into(simd, op, row, totals);
+        });
+    }
+    with_combiner!(op, combine => for row in values.chunks_exact(width) {
+        totals[vectorized..].iter_mut().zip(&row[vectorized..]).for_each(|(total, &x)| *total = combine(*total, x));
     });
+}
+
+#[inline(always)]
+fn fold_into<S: Simd>(simd: S, op: ReduceOp, row: &[f32], totals: &mut [f32]) {
+    for (totals, row) in totals
+        .chunks_exact_mut(S::f32s::LEN)
+        .zip(row.chunks_exact(S::f32s::LEN))
+    {
+        combine_lanes::<S>(
+            op,
+            S::f32s::from_slice(simd, totals),
+            S::f32s::from_slice(simd, row),
+        )
+        .store_slice(totals);
+    }
 }
 
 pub(crate) fn reduce(
@@ -133,7 +198,11 @@ pub(crate) fn reduce(
 ) -> Result<Buffer> {
     let x = untransposed(cpu, x)?;
     let (level, input, [outer, size, inner]) = (cpu.level, Input::new(&x)?, around(x.shape(), dim));
-    let terms = if inner == 1 { TERMS * LANES } else { TERMS };
+    let terms = if inner == 1 && x.dtype() != DType::F64 {
+        TERMS * LANES
+    } else {
+        TERMS
+    };
     with_wide!(x.dtype(), W => {
         let mut parts = size.div_ceil(terms);
         let mut totals = round::<W>(level, op, [outer, size, inner], terms, &|start, len, scratch, visit| {

@@ -45,7 +45,7 @@ pub(crate) fn map<S: Simd>(
 
 /// Folds `x` into one vector through four accumulators. Lanes past the end read as `fill`.
 #[inline(always)]
-fn fold<S: Simd>(
+pub(crate) fn fold<S: Simd>(
     simd: S,
     x: &[f32],
     [start, fill]: [f32; 2],

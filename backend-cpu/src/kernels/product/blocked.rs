@@ -8,6 +8,7 @@ use tensorjack::Result;
 use super::dot;
 use super::tile::{self, Panels, ROWS, Region, Rows};
 use crate::input::Scratch;
+use crate::kernels::vector::prefetch;
 use crate::memory::Block;
 use crate::parallel::{self, Disjoint};
 
@@ -145,8 +146,15 @@ pub(crate) fn rectangle(sizes: Sizes, most_columns: usize, step: usize) -> [usiz
     let wanted = parallel::threads()
         .div_ceil(sizes.batch)
         .min(work.div_ceil(8 * TASK_WORK));
-    let columns =
-        even_parts(sizes.columns, most_columns, step, wanted).max(most_columns.min(3 * step));
+    if sizes.columns <= most_columns && sizes.rows >= 256 * wanted {
+        // So many rows repay each thread's packing of the whole right matrix.
+        return [
+            even_parts(sizes.rows, 1024, ROWS, wanted),
+            sizes.columns.next_multiple_of(step),
+        ];
+    }
+    let columns = even_parts(sizes.columns, most_columns, step, wanted)
+        .max(most_columns.min(3 * step).next_multiple_of(step));
     // Splitting the rows repeats the packing, so it comes second.
     let across = sizes.columns.div_ceil(columns);
     let down = if across.is_multiple_of(wanted) || across >= 4 * wanted {
@@ -160,7 +168,7 @@ pub(crate) fn rectangle(sizes: Sizes, most_columns: usize, step: usize) -> [usiz
 /// The columns in a task of a product with few rows: long streams, and several for each thread.
 pub(crate) fn streamed_columns(sizes: Sizes, step: usize) -> usize {
     let least = TASK_WORK.div_ceil(sizes.depth);
-    even_parts(sizes.columns, 16 * least, step, 2 * parallel::threads())
+    even_parts(sizes.columns, 64 * least, step, parallel::threads())
         .max(least.next_multiple_of(step))
 }
 
@@ -254,7 +262,18 @@ pub(crate) fn pack(
 ) {
     let width = tile::panel_width(level);
     if !right.along_depth() {
+        let rows = right.rows(matrix);
         for step in 0..depth {
+            // Short parts of long rows are more than a hardware prefetcher follows.
+            if let Some(rows) = rows {
+                let ahead = rows
+                    .values
+                    .as_ptr()
+                    .wrapping_add((start + step + 8) * rows.stride + first);
+                (0..=columns)
+                    .step_by(16)
+                    .for_each(|column| prefetch(ahead.wrapping_add(column)));
+            }
             tile::pack_step(
                 level,
                 right.line(matrix, start + step, first, columns, &mut scratch[0]),

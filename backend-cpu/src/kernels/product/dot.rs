@@ -11,7 +11,11 @@ use crate::simd::dispatch;
 
 /// How far ahead of the weights being read their cache lines are asked for. Hardware prefetchers
 /// stop at each page boundary.
-pub(crate) const PREFETCH_BYTES: usize = 2048;
+pub(crate) const PREFETCH_BYTES: usize = 512;
+
+/// Parts of the weights, far apart, that are read side by side. A core draws half as much again
+/// from memory that way as from one stream.
+pub(crate) const STREAMS: usize = 8;
 
 /// A float that widens to `f32` in registers.
 pub(crate) trait Stored: bytemuck::Pod {
@@ -66,37 +70,44 @@ impl Stored for f16 {
     }
 }
 
+/// The dot product of `x` with each of `N` lines. The order of the sums does not depend on `N`.
 #[inline(always)]
-pub(crate) fn dot<S: Simd, T: Stored>(simd: S, x: &[f32], weights: &[T]) -> f32 {
-    let mut sums = [f32x8::splat(simd, 0.0); 4];
-    let ((x_groups, x), (groups, weights)) =
-        (x.as_chunks::<32>(), weights[..x.len()].as_chunks::<32>());
-    for (x, weights) in x_groups.iter().zip(groups) {
-        for line in 0..size_of::<T>() / 2 {
+fn side_by_side<S: Simd, T: Stored, const N: usize>(
+    simd: S,
+    x: &[f32],
+    lines: [&[T]; N],
+) -> [f32; N] {
+    assert!(lines.iter().all(|line| line.len() >= x.len()));
+    let mut sums = [f32x8::splat(simd, 0.0); N];
+    let (parts, rest) = x.as_chunks::<8>();
+    let per_cache_line = 64 / size_of::<[T; 8]>();
+    for (group, parts) in parts.chunks(per_cache_line).enumerate() {
+        let start = 8 * per_cache_line * group;
+        for line in lines {
             prefetch(
-                weights
-                    .as_ptr()
-                    .wrapping_byte_add(PREFETCH_BYTES + 64 * line),
+                line.as_ptr()
+                    .wrapping_add(start)
+                    .wrapping_byte_add(PREFETCH_BYTES),
             );
         }
-        for ((sum, x), weights) in sums
-            .iter_mut()
-            .zip(x.as_chunks::<8>().0)
-            .zip(weights.as_chunks::<8>().0)
-        {
-            *sum = T::widen_eight(simd, weights).mul_add(f32x8::load_array_ref(simd, x), *sum);
+        for (part, x) in parts.iter().enumerate() {
+            let x = f32x8::load_array_ref(simd, x);
+            for line in 0..N {
+                // SAFETY: these eight positions lie within `x`, and every line is at least as long.
+                let weights =
+                    unsafe { &*lines[line].as_ptr().add(start + 8 * part).cast::<[T; 8]>() };
+                sums[line] = T::widen_eight(simd, weights).mul_add(x, sums[line]);
+            }
         }
     }
-    let mut sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    let ((x_parts, x), (parts, weights)) = (x.as_chunks::<8>(), weights.as_chunks::<8>());
-    for (x, weights) in x_parts.iter().zip(parts) {
-        sum = T::widen_eight(simd, weights).mul_add(f32x8::load_array_ref(simd, x), sum);
-    }
-    x.iter()
-        .zip(weights)
-        .fold(sum.reduce_sum(), |sum, (x, weight)| {
+    let mut totals = [0.0; N];
+    for line in 0..N {
+        let pairs = rest.iter().zip(&lines[line][8 * parts.len()..]);
+        totals[line] = pairs.fold(sums[line].reduce_sum(), |sum, (x, weight)| {
             sum + x * weight.widen()
-        })
+        });
+    }
+    totals
 }
 
 /// `out[i]` is the dot product of `x` and the line of `weights` from `i * stride`.
@@ -107,9 +118,19 @@ pub(crate) fn dots<T: Stored>(
     stride: usize,
     out: &mut [f32],
 ) {
+    let apart = out.len() / STREAMS;
     dispatch!(level, simd => {
-        for (line, out) in out.iter_mut().enumerate() {
-            *out = dot(simd, x, &weights[line * stride..]);
+        for first in 0..apart {
+            let mut lines = [weights; STREAMS];
+            for (stream, line) in lines.iter_mut().enumerate() {
+                *line = &weights[(first + stream * apart) * stride..];
+            }
+            for (stream, total) in side_by_side(simd, x, lines).into_iter().enumerate() {
+                out[first + stream * apart] = total;
+            }
+        }
+        for (line, out) in out.iter_mut().enumerate().skip(STREAMS * apart) {
+            [*out] = side_by_side(simd, x, [&weights[line * stride..]]);
         }
     });
 }

@@ -90,6 +90,13 @@ impl<'a> Region<'a> {
         unsafe { self.out.slice(self.start + row * self.stride, self.columns) }
     }
 
+    /// Asks for the cache lines of a tile of `rows`, so that storing it later does not wait.
+    #[inline(always)]
+    pub(crate) fn prefetch(&mut self, [row, column]: [usize; 2], rows: usize) {
+        let first = self.row(row).as_ptr().wrapping_add(column);
+        (0..rows).for_each(|line| vector::prefetch(first.wrapping_add(line * self.stride)));
+    }
+
     /// Writes, or adds, a tile's sums from `[row, column]`, as far as the region reaches.
     #[inline(always)]
     pub(crate) fn put<S: Simd, const N: usize>(
@@ -100,10 +107,13 @@ impl<'a> Region<'a> {
         add: bool,
     ) {
         let lanes = S::f32s::LEN;
-        for (row, sums) in (row..self.rows).zip(sums) {
-            let out = &mut self.row(row)[column..];
+        for (line, sums) in sums.iter().enumerate() {
+            if row + line >= self.rows {
+                break;
+            }
+            let out = &mut self.row(row + line)[column..];
             if let Some(out) = out.get_mut(..2 * lanes) {
-                for (out, sum) in out.chunks_exact_mut(lanes).zip(sums) {
+                for (out, &sum) in out.chunks_exact_mut(lanes).zip(sums) {
                     (if add {
                         sum + S::f32s::from_slice(simd, out)
                     } else {
@@ -185,6 +195,7 @@ fn band<S: Simd, const N: usize>(
     let rows: [_; N] =
         std::array::from_fn(|line| left.row((row + line).min(out.rows - 1), panels.depth));
     for panel in 0..out.columns.div_ceil(width) {
+        out.prefetch([row, panel * width], N);
         let sums = tile(
             simd,
             rows,

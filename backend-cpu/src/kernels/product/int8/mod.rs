@@ -103,24 +103,15 @@ fn multiply<F: Format>(
         },
     )?;
     let (rounded, row_bytes) = (rounded.get::<Rounded>(), runs / F::RUNS * F::BYTES);
-    if sizes.rows > FEW_ROWS {
-        return tiled::multiply(
-            level,
-            sizes,
-            rounded,
-            &tiled::Weights::new::<F>(level, weights, row_bytes),
-            out,
-        );
-    }
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernel) = avx2::Dots::new::<F>(level, rounded) {
-        return streamed(sizes, out, &|row, first, out| {
-            kernel.dots(
-                row * runs..(row + 1) * runs,
-                &weights[first * row_bytes..],
-                out,
-            )
-        });
+    if let Some(token) = level
+        .as_avx2()
+        .filter(|_| avx2::takes(F::FORMAT, sizes.rows))
+    {
+        return avx2::multiply(token, F::FORMAT, sizes, rounded, weights, out);
+    }
+    if sizes.rows > FEW_ROWS {
+        return tiled::multiply::<F>(level, sizes, rounded, weights, out);
     }
     streamed(sizes, out, &|row, first, out| {
         dispatch!(level, simd => {

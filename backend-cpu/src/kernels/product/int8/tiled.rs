@@ -16,34 +16,22 @@ use crate::simd::dispatch;
 
 /// Words for each run: sixteen pairs of codes, two scales and an offset.
 const WORDS: usize = 19;
-const ROWS: usize = 4;
+pub(super) const ROWS: usize = 4;
 const MAX_RUNS: usize = 32;
 /// Keeps the packed block in the second cache.
 const BLOCK_WORDS: usize = 40 << 10;
 
 /// Packed rows, read as lines of words.
 pub(super) struct Weights<'a> {
-    level: Level,
-    bytes: &'a [u8],
-    row_bytes: usize,
-    spread: fn(Level, &[u8], usize, &mut [f32]),
-    /// Whether runs need their second scale or their offset.
-    elaborate: bool,
+    pub(super) level: Level,
+    pub(super) bytes: &'a [u8],
+    pub(super) row_bytes: usize,
+    /// Words for each run.
+    pub(super) words: usize,
+    /// Writes the words of a row's runs, from a first run.
+    pub(super) spread: fn(Level, &[u8], usize, &mut [f32]),
 }
 
-impl<'a> Weights<'a> {
-    pub(super) fn new<F: Format>(level: Level, bytes: &'a [u8], row_bytes: usize) -> Self {
-        Self {
-            level,
-            bytes,
-            row_bytes,
-            spread: spread::<F>,
-            elaborate: F::HALVES || F::OFFSETS,
-        }
-    }
-}
-
-/// Writes the words of a row's runs, from run `first`.
 fn spread<F: Format>(level: Level, row: &[u8], first: usize, out: &mut [f32]) {
     dispatch!(level, simd => {
         for (index, words) in (first..).zip(out.as_chunks_mut::<WORDS>().0) {
@@ -72,26 +60,54 @@ impl Right for Weights<'_> {
         (self.spread)(
             self.level,
             &self.bytes[line * self.row_bytes..],
-            start / WORDS,
+            start / self.words,
             out,
         );
         out
     }
 }
 
-pub(super) fn multiply(
+pub(super) fn multiply<F: Format>(
     level: Level,
     sizes: Sizes,
     x: &[Rounded],
-    weights: &Weights<'_>,
+    bytes: &[u8],
     out: &mut [f32],
 ) -> Result<()> {
+    let row_bytes = sizes.depth / 32 / F::RUNS * F::BYTES;
+    let tile = if F::HALVES || F::OFFSETS {
+        tile::<true>
+    } else {
+        tile::<false>
+    };
+    let weights = Weights {
+        level,
+        bytes,
+        row_bytes,
+        words: WORDS,
+        spread: spread::<F>,
+    };
+    in_blocks(sizes, x, &weights, out, |rows, panel, out, at, add| {
+        tile(level, rows, panel, out, at, add)
+    })
+}
+
+/// Packs the weights a block at a time, and calls `tile(rows, panel, out, [row, column], add)` to
+/// write, or add, each tile.
+pub(super) fn in_blocks<Run: Sync>(
+    sizes: Sizes,
+    x: &[Run],
+    weights: &Weights<'_>,
+    out: &mut [f32],
+    tile: impl Fn([&[Run]; ROWS], &[f32], &mut Region<'_>, [usize; 2], bool) + Sync,
+) -> Result<()> {
+    let (level, words) = (weights.level, weights.words);
     let (width, row_runs) = (tile::panel_width(level), sizes.depth / 32);
     let runs = blocked::even_parts(row_runs, MAX_RUNS, 1, 1);
-    let rectangle = blocked::rectangle(sizes, (BLOCK_WORDS / (runs * WORDS)).min(512), width);
+    let rectangle = blocked::rectangle(sizes, (BLOCK_WORDS / (runs * words)).min(512), width);
     let state = || {
         Ok((
-            Block::of::<f32>(runs * WORDS * rectangle[1].next_multiple_of(width))?,
+            Block::of::<f32>(runs * words * rectangle[1].next_multiple_of(width))?,
             <[Scratch; 8]>::default(),
         ))
     };
@@ -101,58 +117,51 @@ pub(super) fn multiply(
         out,
         state,
         |(packed, scratch), mut share| {
+            let (rows, columns) = (share.out.rows, share.out.columns);
             for first in (0..row_runs).step_by(runs) {
                 let (runs, panels) = (runs.min(row_runs - first), packed.get_mut());
                 blocked::pack(
                     level,
                     weights,
                     0,
-                    [first * WORDS, runs * WORDS],
-                    [share.column, share.out.columns],
+                    [first * words, runs * words],
+                    [share.column, columns],
                     panels,
                     scratch,
                 );
-                let row = |row: usize| &x[(share.row + row) * row_runs + first..][..runs];
-                dispatch!(level, simd => match weights.elaborate {
-                    true => block::<_, true>(simd, row, panels, &mut share.out, first > 0),
-                    false => block::<_, false>(simd, row, panels, &mut share.out, first > 0),
-                });
+                for row in (0..rows).step_by(ROWS) {
+                    let x = std::array::from_fn(|line| {
+                        &x[(share.row + (row + line).min(rows - 1)) * row_runs + first..][..runs]
+                    });
+                    for (column, panel) in (0..columns)
+                        .step_by(width)
+                        .zip(panels.chunks_exact(runs * words * width))
+                    {
+                        share.out.prefetch([row, column], ROWS);
+                        tile(x, panel, &mut share.out, [row, column], first > 0);
+                    }
+                }
             }
         },
     )
 }
 
-#[inline(always)]
-fn block<'a, S: Simd, const ELABORATE: bool>(
-    simd: S,
-    row: impl Fn(usize) -> &'a [Rounded],
-    panels: &[f32],
+/// `ELABORATE` runs need their second scale or their offset.
+fn tile<const ELABORATE: bool>(
+    level: Level,
+    rows: [&[Rounded]; ROWS],
+    panel: &[f32],
     out: &mut Region<'_>,
+    at: [usize; 2],
     add: bool,
 ) {
-    let width = 2 * S::f32s::LEN;
-    for first in (0..out.rows).step_by(ROWS) {
-        let rows: [_; ROWS] = std::array::from_fn(|line| row((first + line).min(out.rows - 1)));
-        for (index, panel) in panels
-            .chunks_exact(rows[0].len() * WORDS * width)
-            .take(out.columns.div_ceil(width))
-            .enumerate()
-        {
-            let mut sums = [[splat(simd, 0.0); 2]; ROWS];
-            for (run, words) in panel.chunks_exact(WORDS * width).enumerate() {
-                add_run::<S, ELABORATE>(
-                    simd,
-                    std::array::from_fn(
-                        #[inline(always)]
-                        |line| &rows[line][run],
-                    ),
-                    words,
-                    &mut sums,
-                );
-            }
-            out.put(simd, [first, index * width], sums, add);
+    dispatch!(level, simd => {
+        let mut sums = [[splat(simd, 0.0); 2]; ROWS];
+        for (run, words) in panel.chunks_exact(WORDS * 2 * sums[0][0].len()).enumerate() {
+            add_run::<_, ELABORATE>(simd, [&rows[0][run], &rows[1][run], &rows[2][run], &rows[3][run]], words, &mut sums);
         }
-    }
+        out.put(simd, at, sums, add);
+    });
 }
 
 /// Adds the products of one run of each row with one run of each of a panel's columns.

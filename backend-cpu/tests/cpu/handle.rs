@@ -1,0 +1,96 @@
+//! The tensor handle: operators, updates in place, devices and host data.
+
+use tensorjack::{CoreError, DType, Device, HostBytes, Result, Tensor};
+
+/// A device equal to no other, on the CPU backend.
+fn second_device() -> Device {
+    Device::new(tensorjack_cpu::device().unwrap().backend().clone())
+}
+
+fn vector(values: &[f32]) -> Result<Tensor> {
+    Tensor::from_vec(values.to_vec(), [values.len()], &tensorjack_cpu::device()?)
+}
+
+fn message<T: std::fmt::Debug>(result: Result<T>) -> String {
+    result.unwrap_err().to_string()
+}
+
+#[test]
+fn operators_keep_the_order_of_their_operands() -> Result<()> {
+    let (a, b) = (vector(&[8.0, 2.0])?, vector(&[2.0, 4.0])?);
+    assert_eq!((&a - &b)?.to_vec::<f32>()?, [6.0, -2.0]);
+    assert_eq!((&a / 4.0)?.to_vec::<f32>()?, [2.0, 0.5]);
+    assert_eq!((4.0 / &a)?.to_vec::<f32>()?, [0.5, 2.0]);
+    assert_eq!((-&(&a * 2)?)?.to_vec::<f32>()?, [-16.0, -4.0]);
+    assert_eq!(
+        message(&a.cast(DType::I32)? * 0.5),
+        "mul: i32 cannot hold 0.5"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_failed_update_leaves_the_tensor_as_it_was() -> Result<()> {
+    let mut x = vector(&[1.0, 2.0])?.mul(1)?;
+    assert!(
+        message(x.slice_assign(&vector(&[7.0, 8.0])?, 0, 1))
+            .starts_with("slice_assign: 2 positions from 1")
+    );
+    assert_eq!(
+        message(x.add_assign(&x.expand([3, 2])?)),
+        "add: shape [3, 2] does not broadcast to [2]"
+    );
+    assert_eq!(x.to_vec::<f32>()?, [1.0, 2.0]);
+    Ok(())
+}
+
+#[test]
+fn operands_on_two_devices_are_refused_until_one_is_moved() -> Result<()> {
+    let (x, other) = (vector(&[1.0, 2.0, 3.0])?.slice(0, .., 2)?, second_device());
+    let moved = x.to_device(&other)?;
+    assert!(message(x.add(&moved)).starts_with("add: the operands are on two devices"));
+    assert_eq!(moved.device(), &other);
+    assert_eq!(moved.add(&moved)?.to_vec::<f32>()?, [2.0, 6.0]);
+    Ok(())
+}
+
+#[test]
+fn host_data_is_checked_and_may_be_unaligned() -> Result<()> {
+    let device = tensorjack_cpu::device()?;
+    let unaligned = HostBytes::from(vec![u32::MAX, 0x0000_3f80, 0])
+        .slice(2..6)
+        .unwrap();
+    assert_eq!(
+        Tensor::from_bytes(unaligned.clone(), [], DType::U32, &device)?.item::<u32>()?,
+        0x3f80_ffff
+    );
+    assert_eq!(
+        message(Tensor::from_bytes(
+            unaligned.clone(),
+            [4],
+            DType::Bool,
+            &device
+        )),
+        "from_bytes: a bool must be 0 or 1"
+    );
+    assert_eq!(
+        message(Tensor::from_bytes(unaligned, [2], DType::F32, &device)),
+        "from_bytes: shape [2] of f32 takes 8 bytes, got 4"
+    );
+    assert_eq!(
+        message(vector(&[1.0])?.to_vec::<i32>()),
+        "to_vec: asked for i32 from a tensor of f32; cast it first"
+    );
+    Ok(())
+}
+
+#[test]
+fn an_allocation_that_cannot_succeed_is_an_error() -> Result<()> {
+    let huge = Tensor::zeros([1 << 24, 1 << 23], DType::F32, &tensorjack_cpu::device()?);
+    assert!(
+        matches!(huge, Err(CoreError::OutOfMemory { .. })),
+        "{huge:?}"
+    );
+    assert!(message(vector(&[1.0])?.reshape([1; 17])).ends_with("rank 17 is over the limit of 16"));
+    Ok(())
+}
