@@ -100,7 +100,7 @@ def logit_gap(args: argparse.Namespace, our_model: str, adapter: Path, their_mod
     result, _ = ours(args, "generate", our_model, "--adapter", adapter, "--prompt", PROMPT, "--max-tokens", 1)
     with torch.no_grad():
         logits = their_model(torch.tensor([result["prompt_tokens"]])).logits[0, -1]
-    return max(abs(logit - float(logits[int(token)])) for token, logit in result["top_logits"].items())
+    return max(abs(float(logit) - float(logits[int(token)])) for token, logit in result["top_logits"].items())
 
 
 def agree(args: argparse.Namespace, folder: Path) -> int:

@@ -5,12 +5,12 @@
 
 use tensorjack::{DType, Result, Tensor};
 
-use super::{Backward, Call, joint, widen};
+use super::{Backward, Call, joint, widen, zeros};
 
 /// The most bytes of scores in a block, unless one query alone has more.
 const BLOCK_BYTES: usize = 16 << 20;
 /// The most queries in a causal block. Smaller blocks skip more keys, and cost more launches.
-const CAUSAL_BLOCK: usize = 128;
+const CAUSAL_BLOCK: usize = 64;
 
 pub(super) fn rule(causal: bool, scale: f64, call: &Call<'_>) -> Option<Backward> {
     let learns_mask = call.live.get(3) == Some(&true);
@@ -58,11 +58,11 @@ impl Attention<'_> {
         // Softmax's gradient needs the weighted mean of each query's gradients, which equals this.
         let means = g.mul(output)?.sum([3], true)?;
 
-        let (mut by_q, mut by_k, mut by_v) = (
-            self.q.zeros_like()?,
-            self.k.zeros_like()?,
-            self.v.zeros_like()?,
-        );
+        // Those of keys and values are summed transposed, so that the large matrices of scores are
+        // multiplied as they lie.
+        let transposed_zeros = |x: &Tensor| zeros(&[batch, key_heads, x.size(3)?, keys], g);
+        let (mut by_k, mut by_v) = (transposed_zeros(&self.k)?, transposed_zeros(&self.v)?);
+        let mut by_q = self.q.zeros_like()?;
         for start in (0..queries).step_by(block) {
             let length = block.min(queries - start);
             let seen = if self.causal {
@@ -100,10 +100,10 @@ impl Attention<'_> {
                 2,
                 start,
             )?;
-            add_to_first_keys(&mut by_k, by_scores.transpose(2, 3)?.matmul(&q)?)?;
-            add_to_first_keys(&mut by_v, weights.transpose(2, 3)?.matmul(&g)?)?;
+            add_to_first_keys(&mut by_k, q.transpose(2, 3)?.matmul(&by_scores)?)?;
+            add_to_first_keys(&mut by_v, g.transpose(2, 3)?.matmul(&weights)?)?;
         }
-        Ok([by_q, by_k, by_v])
+        Ok([by_q, by_k.transpose(2, 3)?, by_v.transpose(2, 3)?])
     }
 
     /// The softmax of the masked scores of the queries from `start`, over the first keys.
@@ -137,6 +137,6 @@ impl Attention<'_> {
 }
 
 fn add_to_first_keys(total: &mut Tensor, mut part: Tensor) -> Result<()> {
-    part.add_assign(&total.narrow(2, 0, part.size(2)?)?)?;
-    total.slice_assign(&part, 2, 0)
+    part.add_assign(&total.narrow(3, 0, part.size(3)?)?)?;
+    total.slice_assign(&part, 3, 0)
 }

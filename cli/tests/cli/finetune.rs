@@ -78,6 +78,7 @@ fn each_kind_of_record_learns_its_own_tokens_however_they_are_batched() {
     let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
     let records = [
         json!({"text": "abc", "id": 1}),
+        json!({"text": ""}),
         json!({"prompt": "why?", "completion": "so", "text": null}),
         json!({"messages": messages}),
         json!({"prompt": messages[..3], "completion": messages[3..]}),

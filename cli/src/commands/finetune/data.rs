@@ -96,8 +96,13 @@ impl Data {
                 );
             }
             Self::Records(records) => {
-                let mut long_lines = Vec::<usize>::new();
+                let (mut long_lines, mut empty_lines) = (Vec::new(), Vec::new());
                 for (number, record) in records {
+                    // Data sets that were cut at line breaks are full of these.
+                    if matches!(record, Record::Text(text) if text.is_empty()) {
+                        empty_lines.push(*number);
+                        continue;
+                    }
                     let (tokens, before) = (
                         record
                             .tokenize(tokenizer)
@@ -112,15 +117,28 @@ impl Data {
                     );
                     long_lines.extend((tokens.ids.len() > context + 1).then_some(*number));
                 }
-                if let [first, ..] = long_lines[..] {
-                    let count = long_lines.len();
-                    output::note(format_args!(
-                        "warning: records longer than --context {context} are cut into pieces: {count}, from line {first}"
-                    ));
-                }
+                ensure!(
+                    !examples.is_empty(),
+                    "{}: every `text` is empty",
+                    path.display()
+                );
+                warn_of("records with an empty `text` are skipped", &empty_lines);
+                warn_of(
+                    "records longer than --context are cut into pieces",
+                    &long_lines,
+                );
             }
         }
         Ok(examples)
+    }
+}
+
+fn warn_of(what: &str, lines: &[usize]) {
+    if let Some(first) = lines.first() {
+        output::note(format_args!(
+            "warning: {what}: {}, the first on line {first}",
+            lines.len()
+        ));
     }
 }
 
@@ -130,7 +148,7 @@ fn place(path: &Path, line: usize) -> String {
 
 impl Record {
     fn parse(line: &str) -> Result<Self> {
-        let mut fields = match serde_json::from_str(line) {
+        let fields = match serde_json::from_str(line) {
             Ok(Value::Object(fields)) => fields,
             Ok(_) => bail!("expected one JSON object on each line"),
             Err(error) => {
@@ -144,7 +162,7 @@ impl Record {
             }
         };
         // A table with several kinds of record has null in the columns that a row does not use.
-        let mut take = |key| fields.remove(key).filter(|value| !value.is_null());
+        let take = |key| fields.get(key).filter(|value| !value.is_null()).cloned();
         match (
             take("messages"),
             take("prompt"),
@@ -164,7 +182,7 @@ impl Record {
             (_, Some(_), Some(_), _) => {
                 bail!("`prompt` and `completion` must be two strings or two lists of messages")
             }
-            (.., Some(Value::String(text))) if text.is_empty() => bail!("`text` is empty"),
+
             (.., Some(Value::String(text))) => Ok(Self::Text(text)),
             (.., Some(_)) => bail!("`text` must be a string"),
             (_, Some(_), None, _) => bail!("`prompt` has no `completion`"),
@@ -240,7 +258,9 @@ impl Record {
 
 fn unknown_keys(fields: &Map<String, Value>) -> anyhow::Error {
     let keys: Vec<_> = fields.keys().take(8).collect();
-    anyhow!("expected `text`, `prompt` and `completion`, or `messages`; found the keys {keys:?}")
+    anyhow!(
+        "expected `text`, `prompt` and `completion`, or `messages`, not null; found the keys {keys:?}"
+    )
 }
 
 fn is_answer(message: &Value) -> bool {
