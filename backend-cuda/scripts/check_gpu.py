@@ -28,7 +28,13 @@ def check_cases(binary: Path, backend: str, folder: Path) -> bool:
     if not (folder / "check.py").is_file():
         print(f"skipped the shared cases: {folder} has no check.py")
         return True
-    return run(sys.executable, folder / "check.py", binary, backend, *sorted(folder.glob("*.jsonl")))
+    return run(
+        sys.executable,
+        folder / "check.py",
+        binary,
+        backend,
+        *sorted(folder.glob("*.jsonl")),
+    )
 
 
 def time_pytorch(name: str) -> dict[str, float]:
@@ -52,32 +58,50 @@ def time_pytorch(name: str) -> dict[str, float]:
     tokens = list(range(100, 100 + PROMPT_TOKENS))
     return {
         "prefill_tokens_per_s": tokens_per_second([tokens]),
-        "decode_tokens_per_s": tokens_per_second([[token] for token in tokens[:NEW_TOKENS]]),
+        "decode_tokens_per_s": tokens_per_second(
+            [[token] for token in tokens[:NEW_TOKENS]]
+        ),
     }
 
 
 def bench(binary: Path, backends: list[str], model: str) -> bool:
     peer = time_pytorch(model)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; tokens a second")
-    print("| Backend | Weights | Prefill | Decode | Launches a token |\n|---|---|---|---|---|")
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; tokens a second"
+    )
+    print(
+        "| Backend | Weights | Prefill | Decode | Launches a token |\n|---|---|---|---|---|"
+    )
     print("| PyTorch | f32 |", *(f"{speed:,.0f} |" for speed in peer.values()), "|")
     sizes = [f"--prompt-tokens={PROMPT_TOKENS}", f"--new-tokens={NEW_TOKENS}"]
     for backend in backends:
         for weights in ("f32", "bf16", "q8_0", "q4_0"):
-            choice = [f"--backend={backend}", f"--model={model}", f"--weights={weights}"]
+            choice = [
+                f"--backend={backend}",
+                f"--model={model}",
+                f"--weights={weights}",
+            ]
             command = [str(binary), "bench", "--json", *choice, *sizes]
             result = subprocess.run(command, stdout=subprocess.PIPE, check=False)
             if result.returncode != 0:
                 return False
             ours = json.loads(result.stdout)
-            cells = (f"{ours[key]:,.0f} ({ours[key] / peer[key]:.2f}×) |" for key in peer)
-            print(f"| {backend} | {weights} |", *cells, f"{ours['launches_per_token']:.0f} |")
+            cells = (
+                f"{ours[key]:,.0f} ({ours[key] / peer[key]:.2f}×) |" for key in peer
+            )
+            print(
+                f"| {backend} | {weights} |",
+                *cells,
+                f"{ours['launches_per_token']:.0f} |",
+            )
     return True
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="a tensorjack binary (default: build one)")
+    parser.add_argument(
+        "--binary", type=Path, help="a tensorjack binary (default: build one)"
+    )
     parser.add_argument("--backends", nargs="+", default=["cuda"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", type=Path, default=ROOT.parent / "shared" / "cases")
@@ -85,7 +109,9 @@ def main() -> int:
 
     binary = args.binary or ROOT / "target" / "release" / "tensorjack"
     build = ["cargo", "build", "--release", f"--target-dir={ROOT / 'target'}"]
-    if not args.binary and not run(*build, f"--manifest-path={ROOT / 'cli' / 'Cargo.toml'}"):
+    if not args.binary and not run(
+        *build, f"--manifest-path={ROOT / 'cli' / 'Cargo.toml'}"
+    ):
         return 1
     passed = [run(binary, "conform", "--backend", backend) for backend in args.backends]
     passed += [check_cases(binary, backend, args.cases) for backend in args.backends]
