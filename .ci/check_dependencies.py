@@ -1,0 +1,56 @@
+#!/usr/bin/env python3
+"""Check that the interface stays light, and that our crates depend on one another one way only."""
+
+import json
+import subprocess
+import sys
+
+MOST_CRATES = 20
+HEAVY = ("candle", "cubecl", "cubek", "wgpu")
+GPU_RUNTIME = {"tensorjack", "tensorjack-cubecl"}
+MAY_DEPEND_ON = {
+    "tensorjack": set(),
+    "tensorjack-cpu": {"tensorjack"},
+    "tensorjack-cubecl": {"tensorjack"},
+    "tensorjack-wgpu": GPU_RUNTIME,
+    "tensorjack-cuda": GPU_RUNTIME,
+    "tensorjack-conformance": {"tensorjack"},
+    "tensorjack-autodiff": {"tensorjack"},
+    "tensorjack-nn": {"tensorjack", "tensorjack-autodiff"},
+}
+BACKENDS = {"tensorjack-cpu", "tensorjack-cubecl", "tensorjack-wgpu", "tensorjack-cuda"}
+
+
+def cargo(*arguments: str) -> str:
+    return subprocess.run(
+        ["cargo", *arguments], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def tree(package: str) -> set[tuple[str, ...]]:
+    """The name and version of each crate that building `package` builds, itself included."""
+    listing = cargo("tree", "--locked", "-p", package, "-e", "normal,build", "--prefix", "none")
+    return {tuple(line.split()[:2]) for line in listing.splitlines()}
+
+
+def main() -> int:
+    problems = []
+    count = len(tree("tensorjack"))
+    print(f"tensorjack has {count} crates in its tree")
+    if count > MOST_CRATES:
+        problems.append(f"that is over the limit of {MOST_CRATES}")
+    packages = json.loads(cargo("metadata", "--no-deps", "--format-version", "1"))["packages"]
+    ours = {package["name"] for package in packages}
+    for package in sorted(ours - {"tensorjack-cli"}):
+        names = {crate[0] for crate in tree(package)} - {package}
+        forbidden = (names & ours) - MAY_DEPEND_ON[package]
+        if package not in BACKENDS:
+            forbidden |= {name for name in names if name.startswith(HEAVY)}
+        problems += [f"{package} must not depend on {name}" for name in sorted(forbidden)]
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
