@@ -5,6 +5,7 @@ mod custom;
 mod decode;
 mod failures;
 mod fusion;
+mod hardware_plans;
 
 use tensorjack::backend::Provider;
 use tensorjack::{Device, DeviceConfig, get_device};

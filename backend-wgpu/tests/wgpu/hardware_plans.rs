@@ -1,0 +1,36 @@
+//! A hardware GPU gets more threads for a row, more splits and unrolled tiles than a software
+//! driver does. This runs those plans on whatever adapter there is.
+
+use cubecl_wgpu::{WgpuDevice, WgpuRuntime};
+use tensorjack::Device;
+use tensorjack::backend::{DeviceInfo, DeviceKind};
+use tensorjack_conformance::Suite;
+use tensorjack_cubecl::GpuBuilder;
+use tensorjack_cubecl::cubecl::Runtime;
+
+#[test]
+fn the_plans_for_a_hardware_gpu_give_right_values() {
+    if crate::own_device().is_none() {
+        return;
+    }
+    let client = WgpuRuntime::client(&WgpuDevice::DefaultDevice);
+    let builder = GpuBuilder::new(client, DeviceInfo::new("wgpu", 0, DeviceKind::Gpu));
+    let device = Device::new(builder.build().unwrap());
+    for op in [
+        "sum",
+        "argmax",
+        "softmax",
+        "layer_norm",
+        "matmul",
+        "linear",
+        "attention",
+    ] {
+        let report = Suite::new()
+            .with_filter(format!("/{op}/f32/contiguous/"))
+            .run(&device);
+        assert!(
+            report.passed() > 0 && report.failures().next().is_none(),
+            "{report}"
+        );
+    }
+}
