@@ -58,20 +58,14 @@ def time_pytorch(name: str) -> dict[str, float]:
     tokens = list(range(100, 100 + PROMPT_TOKENS))
     return {
         "prefill_tokens_per_s": tokens_per_second([tokens]),
-        "decode_tokens_per_s": tokens_per_second(
-            [[token] for token in tokens[:NEW_TOKENS]]
-        ),
+        "decode_tokens_per_s": tokens_per_second([[token] for token in tokens[:NEW_TOKENS]]),
     }
 
 
 def bench(binary: Path, backends: list[str], model: str) -> bool:
     peer = time_pytorch(model)
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; tokens a second"
-    )
-    print(
-        "| Backend | Weights | Prefill | Decode | Launches a token |\n|---|---|---|---|---|"
-    )
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; tokens a second")
+    print("| Backend | Weights | Prefill | Decode | Launches a token |\n|---|---|---|---|---|")
     print("| PyTorch | f32 |", *(f"{speed:,.0f} |" for speed in peer.values()), "|")
     sizes = [f"--prompt-tokens={PROMPT_TOKENS}", f"--new-tokens={NEW_TOKENS}"]
     for backend in backends:
@@ -86,9 +80,7 @@ def bench(binary: Path, backends: list[str], model: str) -> bool:
             if result.returncode != 0:
                 return False
             ours = json.loads(result.stdout)
-            cells = (
-                f"{ours[key]:,.0f} ({ours[key] / peer[key]:.2f}×) |" for key in peer
-            )
+            cells = (f"{ours[key]:,.0f} ({ours[key] / peer[key]:.2f}×) |" for key in peer)
             print(
                 f"| {backend} | {weights} |",
                 *cells,
@@ -99,9 +91,7 @@ def bench(binary: Path, backends: list[str], model: str) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--binary", type=Path, help="a tensorjack binary (default: build one)"
-    )
+    parser.add_argument("--binary", type=Path, help="a tensorjack binary (default: build one)")
     parser.add_argument("--backends", nargs="+", default=["cuda"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", type=Path, default=ROOT.parent / "shared" / "cases")
@@ -109,9 +99,7 @@ def main() -> int:
 
     binary = args.binary or ROOT / "target" / "release" / "tensorjack"
     build = ["cargo", "build", "--release", f"--target-dir={ROOT / 'target'}"]
-    if not args.binary and not run(
-        *build, f"--manifest-path={ROOT / 'cli' / 'Cargo.toml'}"
-    ):
+    if not args.binary and not run(*build, f"--manifest-path={ROOT / 'cli' / 'Cargo.toml'}"):
         return 1
     passed = [run(binary, "conform", "--backend", backend) for backend in args.backends]
     passed += [check_cases(binary, backend, args.cases) for backend in args.backends]

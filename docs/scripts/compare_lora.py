@@ -38,17 +38,39 @@ def run(command: list[str]) -> tuple[Any, int]:
 
 
 def ours(args: argparse.Namespace, command: str, model: str, *flags: object) -> tuple[Any, int]:
-    common = ["--model", model, "--weights", "f32", "--backend", "cpu", "--threads", args.threads, "--json"]
+    common = [
+        "--model",
+        model,
+        "--weights",
+        "f32",
+        "--backend",
+        "cpu",
+        "--threads",
+        args.threads,
+        "--json",
+    ]
     return run([args.binary, command, *map(str, [*common, *flags])])
 
 
 def our_training(args: argparse.Namespace, out: Path, *flags: object) -> tuple[Any, int]:
     data = ["--data", args.text, "--context", args.tokens, "--no-shuffle"]
-    return ours(args, "finetune", args.model, *data, "--steps", args.steps, "--lr", LEARNING_RATE, "--out", out, *flags)
+    return ours(
+        args,
+        "finetune",
+        args.model,
+        *data,
+        "--steps",
+        args.steps,
+        "--lr",
+        LEARNING_RATE,
+        "--out",
+        out,
+        *flags,
+    )
 
 
 def base_model(args: argparse.Namespace) -> Any:
-    # Imported late, so that the process that measures memory stays small: its children inherit its peak.
+    # Imported late: children inherit the peak memory of the process that measures theirs.
     import torch
     import transformers
 
@@ -61,7 +83,9 @@ def new_adapter(args: argparse.Namespace) -> Any:
     import peft
 
     targets = args.targets if args.targets == "all-linear" else args.targets.split(",")
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules=targets)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules=targets
+    )
     return peft.get_peft_model(base_model(args), config)
 
 
@@ -70,20 +94,22 @@ def their_training(args: argparse.Namespace, model: Any) -> dict[str, list[float
     import torch
     import transformers
 
-    # Not AutoTokenizer, which in transformers 5 may split digits otherwise than tokenizer.json says.
+    # In transformers 5, AutoTokenizer may split digits otherwise than tokenizer.json says.
     tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(args.model)
     ids = tokenizer(args.text.read_text(encoding="utf-8-sig"), add_special_tokens=False).input_ids
     begin = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
     size = args.tokens + 1 - len(begin)
     if len(ids) < size * args.steps:
-        sys.exit(f"{args.text} has {len(ids)} tokens, and {args.steps} full steps need {size * args.steps}")
+        sys.exit(f"{args.text} has {len(ids)} tokens; {args.steps} steps need {size * args.steps}")
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE, weight_decay=0.0)
     losses, seconds = [], []
     for step in range(args.steps):
         window = torch.tensor(begin + ids[step * size : (step + 1) * size])
         start = time.perf_counter()
-        loss = torch.nn.functional.cross_entropy(model(window[None, :-1], use_cache=False).logits[0], window[1:])
+        loss = torch.nn.functional.cross_entropy(
+            model(window[None, :-1], use_cache=False).logits[0], window[1:]
+        )
         torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -97,10 +123,15 @@ def logit_gap(args: argparse.Namespace, our_model: str, adapter: Path, their_mod
     """The largest difference among our five highest logits after the prompt."""
     import torch
 
-    result, _ = ours(args, "generate", our_model, "--adapter", adapter, "--prompt", PROMPT, "--max-tokens", 1)
+    result, _ = ours(
+        args, "generate", our_model, "--adapter", adapter, "--prompt", PROMPT, "--max-tokens", 1
+    )
     with torch.no_grad():
         logits = their_model(torch.tensor([result["prompt_tokens"]])).logits[0, -1]
-    return max(abs(float(logit) - float(logits[int(token)])) for token, logit in result["top_logits"].items())
+    return max(
+        abs(float(logit) - float(logits[int(token)]))
+        for token, logit in result["top_logits"].items()
+    )
 
 
 def agree(args: argparse.Namespace, folder: Path) -> int:
@@ -114,12 +145,16 @@ def agree(args: argparse.Namespace, folder: Path) -> int:
     our_losses = our_training(args, mine, "--adapter", start)[0]["losses"]
     with_ours = peft.PeftModel.from_pretrained(base_model(args), mine)
     gaps = {
-        f"losses of {args.steps} steps": max(abs(a - b) for a, b in zip(our_losses, their_losses, strict=True)),
+        f"losses of {args.steps} steps": max(
+            abs(a - b) for a, b in zip(our_losses, their_losses, strict=True)
+        ),
         "logits with their adapter": logit_gap(args, args.model, theirs, model),
         "logits with our adapter": logit_gap(args, args.model, mine, with_ours),
     }
     if args.gguf:
-        gaps["logits with our adapter, over the GGUF file"] = logit_gap(args, args.gguf, mine, with_ours)
+        gaps["logits with our adapter, over the GGUF file"] = logit_gap(
+            args, args.gguf, mine, with_ours
+        )
     for name, gap in gaps.items():
         print(f"{name}: within {gap:.1e}")
     effect = logit_gap(args, args.model, start, with_ours)
@@ -133,19 +168,27 @@ def speed(args: argparse.Namespace, folder: Path) -> int:
     peer = [sys.executable, __file__, *sys.argv[1:], "--peer"]
     for _ in range(args.rounds):
         flags = ["--rank", RANK, "--targets", args.targets, "--overwrite"]
-        for name, (result, peak) in {"tensorjack": our_training(args, folder, *flags), "PyTorch": run(peer)}.items():
+        for name, (result, peak) in {
+            "tensorjack": our_training(args, folder, *flags),
+            "PyTorch": run(peer),
+        }.items():
             seconds[name] += result["step_seconds"][WARM_UP_STEPS:]
             peaks[name] = max(peaks[name], peak)
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         print(f"{name}: {median:.3f} s a step, {peaks[name] / 2**20:.0f} MiB at the peak")
-    faster, memory = medians["PyTorch"] / medians["tensorjack"], peaks["tensorjack"] / peaks["PyTorch"]
+    faster, memory = (
+        medians["PyTorch"] / medians["tensorjack"],
+        peaks["tensorjack"] / peaks["PyTorch"],
+    )
     print(f"{faster:.2f} times PyTorch's speed, in {memory:.2f} of its memory")
     return 0
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("check", choices=["agree", "speed"])
     parser.add_argument("binary", help="the tensorjack command")
     parser.add_argument("text", type=Path, help="a .txt file to train on")
@@ -154,7 +197,9 @@ def main() -> int:
     parser.add_argument("--targets", default="q_proj,v_proj")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--steps", type=int, help="by default 20 for `agree`, and 7 for `speed`")
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes in `speed`")
+    parser.add_argument(
+        "--rounds", type=int, default=2, help="turns that each side takes in `speed`"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
