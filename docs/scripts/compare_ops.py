@@ -15,6 +15,7 @@ from typing import Any
 
 Row = dict[str, Any]
 Times = list[float | None]
+PYTORCH_DEVICES = {"pytorch": "cpu", "pytorch-cuda": "cuda"}
 
 
 def median_seconds(call: Callable[[], object]) -> float:
@@ -33,11 +34,13 @@ def median_seconds(call: Callable[[], object]) -> float:
     return statistics.median(timed(calls) for _ in range(7)) / calls
 
 
-def pytorch(row: Row) -> float:
+def pytorch(row: Row, device: str) -> float:
     import torch
     from torch.nn import functional
 
-    x = [torch.randn(shape) for shape in row["shapes"]]
+    # TF32, which cuDNN uses by default, keeps 10 bits of each operand.
+    torch.backends.cudnn.allow_tf32 = False
+    x = [torch.randn(shape, device=device) for shape in row["shapes"]]
     ops: dict[str, Callable[[], object]] = {
         "matmul": lambda: x[0] @ x[1],
         "conv2d": lambda: functional.conv2d(x[0], x[1], padding=x[1].shape[2] // 2),
@@ -59,8 +62,9 @@ def pytorch(row: Row) -> float:
         "gelu": lambda: functional.gelu(x[0]),
         "chain": lambda: ((x[0] * x[1] + x[2]).tanh() * 0.5).exp(),
     }
+    op = ops[row["op"]]
     with torch.inference_mode():
-        return median_seconds(ops[row["op"]])
+        return median_seconds(op if device == "cpu" else lambda: (op(), torch.cuda.synchronize()))
 
 
 def output_of(command: list[str], stdin: str = "") -> str:
@@ -107,8 +111,8 @@ def main() -> None:
         rows = json.loads(report)["ops"]
         runs["tensorjack"].append([row["seconds"] for row in rows])
         for peer in args.peers:
-            if peer == "pytorch":
-                runs[peer].append([pytorch(row) for row in rows])
+            if peer in PYTORCH_DEVICES:
+                runs[peer].append([pytorch(row, PYTORCH_DEVICES[peer]) for row in rows])
             else:
                 runs[peer].append(json.loads(output_of([args.compare, peer], report)))
     print(json.loads(report)["description"], end="\n\n")
