@@ -26,7 +26,7 @@ fn the_slower_instruction_sets_conform_too() {
             device.info().description(),
             failures.join("\n")
         );
-        assert_eq!(report.unsupported(), 0);
+        assert_eq!(report.unsupported_count(), 0);
     }
 }
 

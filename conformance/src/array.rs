@@ -1,7 +1,7 @@
 //! Tensors on the host, as plain numbers.
 
 use half::{bf16, f16};
-use tensorjack::DType;
+use tensorjack::{CoreError, DType};
 
 use crate::number::{FloatFormat, Number};
 
@@ -130,22 +130,50 @@ impl Array {
 
     /// `bytes` must hold exactly the elements of `shape`.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Self {
-        let values = bytes.chunks_exact(dtype.size()).map(|element| {
-            let bits = element
-                .iter()
-                .rev()
-                .fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-            match dtype {
-                DType::F16 => Number::Float(f16::from_bits(bits as u16).into()),
-                DType::BF16 => Number::Float(bf16::from_bits(bits as u16).into()),
-                DType::F32 => Number::Float(f32::from_bits(bits as u32).into()),
-                DType::F64 => Number::Float(f64::from_bits(bits)),
-                DType::I32 => Number::Int((bits as i32).into()),
-                _ => Number::Int(bits as i64),
-            }
-        });
-        Self::new(dtype, shape, values)
+        Self::new(dtype, shape, decode(dtype, bytes))
     }
+
+    /// As [`from_bytes`](Self::from_bytes), for a size that a file has chosen.
+    pub fn try_from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, CoreError> {
+        let numbers = decode(dtype, bytes);
+        let values = match FloatFormat::of(dtype) {
+            Some(_) => Values::Float(try_collect(numbers.map(Number::float))?),
+            None => Values::Int(try_collect(numbers.map(Number::int))?),
+        };
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            values,
+        })
+    }
+}
+
+fn decode(dtype: DType, bytes: &[u8]) -> impl ExactSizeIterator<Item = Number> {
+    bytes.chunks_exact(dtype.size()).map(move |element| {
+        let bits = element
+            .iter()
+            .rev()
+            .fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+        match dtype {
+            DType::F16 => Number::Float(f16::from_bits(bits as u16).into()),
+            DType::BF16 => Number::Float(bf16::from_bits(bits as u16).into()),
+            DType::F32 => Number::Float(f32::from_bits(bits as u32).into()),
+            DType::F64 => Number::Float(f64::from_bits(bits)),
+            DType::I32 => Number::Int((bits as i32).into()),
+            _ => Number::Int(bits as i64),
+        }
+    })
+}
+
+/// Like `collect`, except that a failed allocation is an error and not an abort.
+pub(crate) fn try_collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>, CoreError> {
+    let mut collected = Vec::new();
+    collected.try_reserve_exact(items.len()).map_err(|_| {
+        let bytes = items.len().saturating_mul(size_of::<T>());
+        CoreError::oom(format!("the host refused {bytes} bytes"))
+    })?;
+    collected.extend(items);
+    Ok(collected)
 }
 
 /// The number of elements in `shape`.

@@ -21,6 +21,19 @@ impl Tolerance {
         Self { rtol, atol }
     }
 
+    pub(crate) fn validate(self) -> Result<(), String> {
+        let parts = [("rtol", self.rtol), ("atol", self.atol)];
+        match parts
+            .iter()
+            .find(|(_, value)| !(0.0..f64::INFINITY).contains(value))
+        {
+            Some((name, value)) => Err(format!(
+                "{name} is {value}; expected a finite number that is not negative"
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// The error as a share of what is allowed, which `extra` adds to. Above 1 is a failure.
     pub(crate) fn share(self, actual: Number, expected: Number, extra: f64) -> f64 {
         match (actual, expected) {

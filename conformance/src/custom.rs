@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tensorjack::op::{CustomCall, CustomOp, Op};
-use tensorjack::{Result, Tensor};
+use tensorjack::{CoreError, Result, Tensor};
 
 use crate::array::Array;
 use crate::case::CaseTensor;
@@ -22,6 +22,7 @@ pub fn check_custom_op(
     inputs: &[&Tensor],
     tolerance: Tolerance,
 ) -> Result<(), Error> {
+    tolerance.validate().map_err(CoreError::invalid_config)?;
     let op: Arc<dyn CustomOp> = Arc::new(op);
     let failed = |message| Error::Failed {
         message: format!("{}: {message}", op.name()),

@@ -6,6 +6,9 @@ use std::path::Path;
 
 use crate::Error;
 
+pub(crate) const LFS_START: &str = "version https://git-lfs";
+pub(crate) const LFS_ADVICE: &str = "this is a Git LFS pointer, not the file; run `git lfs pull`";
+
 /// Reads UTF-8 or UTF-16, with or without a byte-order mark, of at most `limit` bytes.
 pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     let failed = Error::io("read", path);

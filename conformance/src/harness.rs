@@ -10,6 +10,9 @@ use crate::Suite;
 
 /// Defines a test for each family of ops, on the device that an expression gives.
 ///
+/// The tests are in a module named `conformance`, so that a family added later clashes with no name
+/// of yours.
+///
 /// The expression is a `Result<Device, impl Display>`. If it is an error, the tests print it and are
 /// skipped; with `TENSORJACK_REQUIRE_BACKENDS=1` they fail instead.
 ///
@@ -21,14 +24,28 @@ use crate::Suite;
 #[macro_export]
 macro_rules! conformance_tests {
     ($device:expr $(,)?) => {
-        $crate::conformance_tests!(@families $device;
-            movement elementwise reduction indexing product transformer vision quantized fusion contracts
-        );
+        // Outside the module, so that the expression's paths mean what they do where it is written.
+        #[cfg(test)]
+        fn __conformance(family: &str) {
+            $crate::__run_family(family, $device, ::core::option_env!("CARGO_TARGET_TMPDIR"));
+        }
+
+        #[cfg(test)]
+        mod conformance {
+            $crate::__family_tests!(
+                movement elementwise reduction indexing product transformer vision quantized fusion contracts
+            );
+        }
     };
-    (@families $device:expr; $($family:ident)*) => {$(
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __family_tests {
+    ($($family:ident)*) => {$(
         #[test]
         fn $family() {
-            $crate::__run_family(stringify!($family), $device, option_env!("CARGO_TARGET_TMPDIR"));
+            super::__conformance(::core::stringify!($family));
         }
     )*};
 }
@@ -62,7 +79,7 @@ pub fn __run_family(family: &str, device: Result<Device, impl Display>, scratch:
         .run(&device);
     assert!(report.failures().next().is_none(), "\n{report}");
     assert!(
-        report.passed() + report.unsupported() > 0,
+        report.passed_count() + report.unsupported_count() > 0,
         "the suite has no family `{family}`"
     );
     println!("{report}");

@@ -17,7 +17,7 @@
 //!
 //! let device = tensorjack_cpu::device()?;
 //! let report = Suite::new().with_filter("/softmax/f32/offset/").run(&device);
-//! assert!(report.passed() > 0 && report.failures().next().is_none(), "{report}");
+//! assert!(report.passed(), "{report}");
 //! # Ok::<(), tensorjack::CoreError>(())
 //! ```
 
@@ -29,6 +29,7 @@ mod diff;
 mod error;
 mod files;
 mod harness;
+mod markup;
 mod number;
 mod observations;
 mod oracle;

@@ -71,7 +71,8 @@ fn failures(sources: &[Source]) -> Vec<String> {
 /// Every kernel that the suite's cases launch on a device with an A100's features.
 fn launched_by_the_suite(index: usize) -> Vec<Source> {
     let (device, sources) = simulated::device(index);
-    assert_eq!(Suite::new().launch(&device), []);
+    let failures = Suite::new().launch(&device);
+    assert!(failures.is_empty(), "{failures:#?}");
     // The suite's products may all be too small for tensor cores.
     for dtype in [DType::F16, DType::BF16] {
         let x = Tensor::ones([256, 256], dtype, &device).unwrap();

@@ -26,10 +26,7 @@ fn the_suites_random_chains_pass_unfused_too() {
     let report = Suite::new()
         .with_filter("fusion/")
         .run(&unfused(&device).unwrap());
-    assert!(
-        report.passed() > 0 && report.failures().next().is_none(),
-        "{report}"
-    );
+    assert!(report.passed(), "{report}");
 }
 
 #[test]

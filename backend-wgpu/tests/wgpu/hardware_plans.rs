@@ -28,9 +28,6 @@ fn the_plans_for_a_hardware_gpu_give_right_values() {
         let report = Suite::new()
             .with_filter(format!("/{op}/f32/contiguous/"))
             .run(&device);
-        assert!(
-            report.passed() > 0 && report.failures().next().is_none(),
-            "{report}"
-        );
+        assert!(report.passed(), "{report}");
     }
 }

@@ -7,6 +7,9 @@ use tensorjack::op::Op;
 
 use crate::number::Number;
 
+/// The keys of a step that are for people.
+const REMARKS: [&str; 2] = ["comment", "note"];
+
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Unary {
@@ -90,6 +93,7 @@ pub(crate) enum Approximation {
 
 /// The dims to reduce; none means all.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Over {
     #[serde(default)]
     pub dims: Vec<isize>,
@@ -127,6 +131,7 @@ impl Sizes {
 }
 
 #[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Convolution {
     #[serde(default = "Sizes::ones")]
     pub stride: Sizes,
@@ -141,6 +146,7 @@ pub(crate) struct Convolution {
 }
 
 #[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Pooling {
     pub kernel_size: Sizes,
     stride: Option<Sizes>,
@@ -162,7 +168,7 @@ impl Pooling {
 
 /// A step's op and attributes, parsed.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Call {
     Full {
         shape: Vec<usize>,
@@ -384,18 +390,26 @@ pub(crate) enum Call {
 }
 
 impl Call {
+    /// An unknown attribute is refused: without it, the step would compute something else.
     pub fn parse(op: &str, attributes: &Map<String, Value>) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Nothing {}
+
         let name = Value::from(op);
-        if let Ok(unary) = Unary::deserialize(&name) {
-            return Ok(Self::Unary(unary));
-        }
-        if let Ok(binary) = Binary::deserialize(&name) {
-            return Ok(Self::Binary(binary));
-        }
-        let attributes = Value::Object(attributes.clone());
-        let call = match Reduction::deserialize(&name) {
-            Ok(kind) => Over::deserialize(&attributes).map(|over| Self::Reduce(kind, over)),
-            Err(_) => Self::deserialize(&Value::from_iter([(op, attributes)])),
+        let attributes: Value = attributes
+            .iter()
+            .filter(|(key, value)| !value.is_null() && !REMARKS.contains(&key.as_str()))
+            .map(|(key, value)| (key, value.clone()))
+            .collect();
+        let call = if let Ok(unary) = Unary::deserialize(&name) {
+            Nothing::deserialize(&attributes).map(|_| Self::Unary(unary))
+        } else if let Ok(binary) = Binary::deserialize(&name) {
+            Nothing::deserialize(&attributes).map(|_| Self::Binary(binary))
+        } else if let Ok(kind) = Reduction::deserialize(&name) {
+            Over::deserialize(&attributes).map(|over| Self::Reduce(kind, over))
+        } else {
+            Self::deserialize(&Value::from_iter([(op, attributes)]))
         };
         call.map_err(|error| match error.to_string() {
             message if message.starts_with(&format!("unknown variant `{op}`")) => {

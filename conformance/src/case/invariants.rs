@@ -9,7 +9,7 @@ use tensorjack::intercept::{Call, Interceptor};
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{DType, Device, HostBytes, Layout, Result, Spec, Tensor};
 
-use super::run::{attempt, read};
+use super::run::{Gradients, attempt, read};
 use super::{CaseTensor, Script};
 use crate::Tolerance;
 use crate::array::Array;
@@ -27,6 +27,7 @@ pub(crate) fn check(
     device: &Device,
     buffers: &[Tensor],
     outputs: &[Array],
+    gradients: Option<&dyn Gradients>,
 ) -> Result<Option<Route>, String> {
     let same = |context: &str, run: &dyn Fn() -> Result<Vec<Array>>| {
         let again = attempt(run).map_err(|stop| format!("{context}, {stop}"))?;
@@ -54,7 +55,7 @@ pub(crate) fn check(
     let owned = attempt(|| buffers.iter().map(own).collect::<Result<Vec<_>>>());
     let owned = owned.map_err(|stop| format!("copying the inputs failed: {stop}"))?;
     same("on a second run", &|| {
-        case.run(&owned, &device.with_interceptor(watcher.clone()), None)
+        case.run(&owned, &device.with_interceptor(watcher.clone()), gradients)
     })?;
     all_unchanged(&owned)?;
     let route = watcher.route();
@@ -63,7 +64,7 @@ pub(crate) fn check(
     if route == Some(Route::Native) && case.steps.len() == 1 && has_dense_input {
         let donor = Device::new(Arc::new(Donor(device.backend().clone())));
         same("with operands free for reuse", &|| {
-            case.run(&case.upload(&donor)?, &donor, None)
+            case.run(&case.upload(&donor)?, &donor, gradients)
         })?;
     }
     Ok(route)
@@ -73,7 +74,10 @@ pub(crate) fn check(
 pub(crate) fn unchanged(name: &str, input: &CaseTensor, buffer: &Tensor) -> Result<(), String> {
     let after = attempt(|| read(buffer))
         .map_err(|stop| format!("reading input {name} back failed: {stop}"))?;
-    let before = Array::from_bytes(after.dtype, &after.shape, &input.buffer());
+    let before = input
+        .buffer()
+        .and_then(|bytes| Array::try_from_bytes(after.dtype, &after.shape, &bytes))
+        .map_err(|error| format!("checking input {name} failed: {error}"))?;
     let changed = |fault| format!("input {name} changed: its buffer {fault}");
     Tolerance::default()
         .compare(&after, &before)

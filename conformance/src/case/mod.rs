@@ -96,6 +96,16 @@ impl Script {
         if let Some(name) = self.outputs.iter().find(|name| !known.contains(name)) {
             return Err(format!("no input or step gives the output `{name}`"));
         }
+        self.tolerance.unwrap_or_default().validate()?;
+        match (&self.expect, &self.expect_error) {
+            (Some(_), Some(_)) => {
+                return Err("a case takes `expect` or `expect_error`, not both".into());
+            }
+            (Some(expect), None) if expect.is_empty() => {
+                return Err("`expect` is empty, so any result would pass".into());
+            }
+            _ => {}
+        }
         let mut expected = self.expect.iter().flat_map(BTreeMap::keys);
         match expected.find(|name| !self.outputs.contains(name)) {
             Some(name) => Err(format!(

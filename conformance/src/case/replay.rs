@@ -52,7 +52,9 @@ impl Case {
             Ok((outputs, buffers)) => {
                 let mut verdict = judge_outputs(case, &outputs);
                 if case.contracts && !matches!(verdict, Some(Err(_))) {
-                    verdict = Some(invariants::check(case, device, &buffers, &outputs).map(drop));
+                    verdict = Some(
+                        invariants::check(case, device, &buffers, &outputs, gradients).map(drop),
+                    );
                 }
                 let tensors = outputs.into_iter().map(CaseTensor::contiguous);
                 (

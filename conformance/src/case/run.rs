@@ -63,12 +63,12 @@ pub(crate) fn read(tensor: &Tensor) -> Result<Array> {
             bytes.len()
         )));
     }
-    Ok(Array::from_bytes(dtype, shape, &bytes))
+    Array::try_from_bytes(dtype, shape, &bytes)
 }
 
 /// The whole buffer of an input, as a vector.
 pub(crate) fn upload(input: &CaseTensor, device: &Device) -> Result<Tensor> {
-    let (bytes, dtype) = (input.buffer(), input.array.dtype);
+    let (bytes, dtype) = (input.buffer()?, input.array.dtype);
     let length = bytes.len() / dtype.size();
     Tensor::from_bytes(bytes, [length], dtype, device)
 }

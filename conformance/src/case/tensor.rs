@@ -2,9 +2,9 @@
 
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
-use tensorjack::{DType, Layout, MAX_RANK};
+use tensorjack::{CoreError, DType, Layout, MAX_RANK};
 
-use crate::array::{Array, for_each_index};
+use crate::array::{Array, for_each_index, try_collect};
 use crate::number::Number;
 
 /// The most elements in one tensor of a case, or in the buffer that an input is a view of.
@@ -42,22 +42,22 @@ impl CaseTensor {
 
     /// The bytes of the buffer. What the view skips, and a margin after it, holds NaN or a large
     /// integer, so that a stray read shows in the result.
-    pub fn buffer(&self) -> Vec<u8> {
+    pub fn buffer(&self) -> Result<Vec<u8>, CoreError> {
         const MARGIN: usize = 5;
         let (elements, size) = (self.array.to_bytes(), self.array.dtype.size());
         let Some(view) = &self.view else {
-            return elements;
+            return Ok(elements);
         };
         let poison = match self.array.dtype {
             DType::Bool => 1,
             dtype if dtype.is_float() => 0xff,
             _ => 0x5a,
         };
-        let mut buffer = vec![poison; (view.end() + MARGIN) * size];
+        let mut buffer = try_collect(std::iter::repeat_n(poison, (view.end() + MARGIN) * size))?;
         for (place, element) in places(view).into_iter().zip(elements.chunks(size)) {
             buffer[place * size..][..size].copy_from_slice(element);
         }
-        buffer
+        Ok(buffer)
     }
 }
 

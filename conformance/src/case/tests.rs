@@ -1,8 +1,9 @@
 use serde_json::{Value, json};
+use tensorjack::Tensor;
 
 use super::file::parse;
 use crate::suite::values::Rng;
-use crate::{Case, CaseFile, Error, Replayed};
+use crate::{Case, CaseFile, Error, Gradients, Replayed};
 
 const SAMPLE: &str = include_str!("../../tests/samples/cases-v1.jsonl");
 
@@ -124,6 +125,8 @@ fn a_file_that_is_not_text_or_is_empty_is_named_as_such() {
             .contains("cut-off")
     );
     assert!(read(" \n").unwrap_err().to_string().contains("no cases"));
+    let pointer = read("version https://git-lfs.github.com/spec/v1\nsize 3\n");
+    assert!(pointer.unwrap_err().to_string().contains("Git LFS pointer"));
 }
 
 #[test]
@@ -169,6 +172,37 @@ fn a_bad_line_is_named_and_the_next_is_read() {
         (1, "[1,3]", "[1]", "do not suit"),
         (1, r#""dims":[1]"#, r#""dims":"last""#, "sum: invalid type"),
         (1, r#""keepdim":false"#, &deep, "recursion limit"),
+        (
+            1,
+            r#""dims":[1]"#,
+            r#""dim":1"#,
+            "sum: unknown field `dim`, expected `dims` or `keepdim`",
+        ),
+        (
+            0,
+            r#""neg""#,
+            r#""neg","alpha":2"#,
+            "neg: unknown field `alpha`",
+        ),
+        (
+            0,
+            r#""where""#,
+            r#""where","dim":0"#,
+            "where: unknown field `dim`",
+        ),
+        (0, r#""rtol":0.0"#, r#""rtol":-1"#, "rtol is -1"),
+        (
+            2,
+            r#""expect":"#,
+            r#""expect":{},"was":"#,
+            "`expect` is empty",
+        ),
+        (
+            2,
+            r#""expect":"#,
+            r#""expect_error":[],"expect":"#,
+            "not both",
+        ),
         (3, "255", "256", "u8 cannot hold 256"),
         (3, "255", "0.5", "u8 cannot hold 0.5"),
     ] {
@@ -180,6 +214,42 @@ fn a_bad_line_is_named_and_the_next_is_read() {
         );
         assert_eq!(cases.iter().flatten().count(), 4);
     }
+}
+
+#[test]
+fn a_step_may_have_remarks_and_null_attributes() {
+    let line = edited(
+        1,
+        r#""keepdim":false"#,
+        r#""keepdim":null,"note":"by row","comment":1"#,
+    );
+    assert!(replay(&line).passed());
+}
+
+#[test]
+fn the_contracts_of_a_case_with_gradients_are_checked_with_them() {
+    struct OfSum;
+
+    impl Gradients for OfSum {
+        fn track(&self, _: &str, input: &Tensor) -> tensorjack::Result<Tensor> {
+            Ok(input.clone())
+        }
+
+        fn grad(&self, _: &Tensor, inputs: &[&Tensor]) -> tensorjack::Result<Vec<Tensor>> {
+            let ones = |x: &&Tensor| Tensor::ones(x.shape(), x.dtype(), x.device());
+            inputs.iter().map(ones).collect()
+        }
+    }
+
+    let case = json!({
+        "version": 1, "name": "sum", "outputs": ["g"], "contracts": true,
+        "inputs": {"x": {"dtype": "f32", "shape": [2], "values": [3, 4], "requires_grad": true}},
+        "steps": [{"op": "sum", "args": ["x"], "out": ["y"]}, {"op": "grad", "args": ["y", "x"], "out": ["g"]}],
+        "expect": {"g": {"dtype": "f32", "shape": [2], "values": [1, 1]}},
+    });
+    let case = Case(parse(&case.to_string()).unwrap());
+    let result = case.replay(&tensorjack_cpu::device().unwrap(), Some(&OfSum));
+    assert!(result.passed(), "{result:?}");
 }
 
 #[test]

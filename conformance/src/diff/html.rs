@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Comparison, DiffReport};
-use crate::report::Escaped;
+use crate::markup::Escaped;
 
 // The plot's frame, in the units of its view box.
 const LEFT: f64 = 70.0;

@@ -7,7 +7,7 @@ use tensorjack::observation::{ObservationValue, TensorObservationData as Data};
 
 use super::Diff;
 use super::scale::typical_magnitudes;
-use crate::array::index_of;
+use crate::array::{count, index_of};
 use crate::number::Number;
 
 /// How the two values at one path differ. It displays as a few lines of text.
@@ -225,7 +225,7 @@ fn measure(
     Ok(Some(match wanted {
         Elements::Single(values) => accumulate(pair, shape, allowances(values, shape, diff)),
         Elements::Double(values) => accumulate(pair, shape, allowances(values, shape, diff)),
-        _ => accumulate(pair, shape, (0..shape.iter().product()).map(|_: usize| 0.0)),
+        _ => accumulate(pair, shape, (0..count(shape)).map(|_| 0.0)),
     }))
 }
 

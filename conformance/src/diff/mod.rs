@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tensorjack::observation::{ObservationSelector, ObservationSet, ObservationValue};
 use tensorjack::{CoreError, ValidatableConfig};
 
-use crate::{Error, ObservationFile};
+use crate::{Error, ObservationFile, Tolerance};
 pub use measure::Comparison;
 pub use report::DiffReport;
 use report::Nan;
@@ -179,14 +179,8 @@ impl Diff {
 
 impl ValidatableConfig for Diff {
     fn validate(&self) -> Result<(), CoreError> {
-        for (name, value) in [("rtol", self.rtol), ("atol", self.atol.unwrap_or(0.0))] {
-            if !(0.0..f64::INFINITY).contains(&value) {
-                return Err(CoreError::invalid_config(format!(
-                    "{name} is {value}; expected a finite number that is not negative"
-                )));
-            }
-        }
-        Ok(())
+        let tolerance = Tolerance::new(self.rtol, self.atol.unwrap_or(0.0));
+        tolerance.validate().map_err(CoreError::invalid_config)
     }
 }
 

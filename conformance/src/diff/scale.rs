@@ -30,6 +30,7 @@ fn quantile<T: Copy + Into<f64>>(
 ) -> Option<f64> {
     let magnitudes = values.iter().map(|&value| (value.into() as f32).abs());
     scratch.clear();
+    scratch.reserve_exact(values.len());
     // Positive floats sort as their bits do.
     scratch.extend(
         magnitudes

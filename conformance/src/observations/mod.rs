@@ -13,7 +13,7 @@ use tensorjack::CoreError;
 use tensorjack::observation::{ObservationError, ObservationSet, ObservationValue};
 
 use crate::Error;
-use crate::files::write_atomically;
+use crate::files::{LFS_ADVICE, LFS_START, write_atomically};
 
 const VERSION: u64 = 1;
 
@@ -62,9 +62,7 @@ impl ObservationFile {
         (&file).take(32).read_to_end(&mut head).map_err(&failed)?;
         let index = match head[..] {
             [] => Err("the file is empty".into()),
-            _ if head.starts_with(b"version https://git-lfs") => {
-                Err("this is a Git LFS pointer, not the file; run `git lfs pull`".into())
-            }
+            _ if head.starts_with(LFS_START.as_bytes()) => Err(LFS_ADVICE.into()),
             // The upper half of the header's length. No text has four zero bytes in a row.
             [_, _, _, _, 0, 0, 0, 0, ..] => safetensors::index(&file),
             _ if has_extension(path, "safetensors") => safetensors::index(&file),
@@ -108,7 +106,7 @@ impl ObservationFile {
     pub fn read(&mut self, path: &str) -> Result<ObservationValue, Error> {
         let value = match self.index.places.get(path) {
             Some(Place::Json(span)) => json::parse(&self.bytes(path, span)?),
-            Some(Place::Tensor(stored)) => stored.decode(&self.bytes(path, &stored.span)?),
+            Some(Place::Tensor(stored)) => stored.decode(&self.bytes(path, &stored.span)?)?,
             Some(Place::Header(value)) => Ok(value.clone()),
             None => Err("there is no such path".into()),
         };

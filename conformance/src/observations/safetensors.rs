@@ -13,6 +13,7 @@ use safetensors::tensor::TensorInfo;
 use serde::Deserializer;
 use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
 use serde_json::json;
+use tensorjack::CoreError;
 use tensorjack::observation::{
     ObservationError, ObservationSet, ObservationValue, TensorObservation,
     TensorObservationData as Data,
@@ -20,6 +21,7 @@ use tensorjack::observation::{
 
 use super::json::without_position;
 use super::{Index, Place, VERSION, check_version};
+use crate::array::try_collect;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -62,17 +64,13 @@ impl Stored {
         Ok(Self { dtype, shape, span })
     }
 
-    pub fn decode(&self, bytes: &[u8]) -> Result<ObservationValue, String> {
+    /// The outer error is a lack of memory, and the inner one a fault of the file.
+    pub fn decode(&self, bytes: &[u8]) -> Result<Result<ObservationValue, String>, CoreError> {
         fn each<const N: usize, T>(
             bytes: &[u8],
             read: impl Fn([u8; N]) -> T,
-        ) -> Result<Vec<T>, String> {
-            let (elements, mut values) = (bytes.as_chunks().0, Vec::new());
-            values
-                .try_reserve_exact(elements.len())
-                .map_err(|error| error.to_string())?;
-            values.extend(elements.iter().copied().map(read));
-            Ok(values)
+        ) -> Result<Vec<T>, CoreError> {
+            try_collect(bytes.as_chunks().0.iter().copied().map(read))
         }
         let data = match self.dtype {
             Dtype::F16 => Data::F32(each(bytes, |b| f16::from_le_bytes(b).into())?),
@@ -88,12 +86,12 @@ impl Stored {
             Dtype::U32 => Data::U64(each(bytes, |b| u32::from_le_bytes(b).into())?),
             Dtype::U64 => Data::U64(each(bytes, u64::from_le_bytes)?),
             Dtype::BOOL => Data::Bool(each(bytes, |[byte]| byte != 0)?),
-            other => return Err(format!("{other} is not supported; save it as F32")),
+            other => return Ok(Err(format!("{other} is not supported; save it as F32"))),
         };
         let tensor = TensorObservation::new(self.shape.clone(), data);
-        tensor
+        Ok(tensor
             .map(ObservationValue::Tensor)
-            .map_err(|error| error.to_string())
+            .map_err(|error| error.to_string()))
     }
 }
 

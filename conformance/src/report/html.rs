@@ -1,10 +1,12 @@
 //! The report as one page: a matrix of op, dtype and device.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use tensorjack::DType;
 
-use super::{Escaped, Record, Report, Tally, Verdict};
+use super::{Record, Report, Tally, Verdict};
+use crate::markup::Escaped;
 
 const KEY: &str = r#"<p>Each number is the worst error as a share of its bound: 0 is correctly rounded, and over 1 fails.
 Hover over a cell for its counts. A blank cell has no cases: the op does not take that dtype, or a filter left it out.</p>
@@ -83,14 +85,12 @@ impl Page<'_> {
             "</tr><tr>{}</tr></thead><tbody>",
             dtypes.repeat(self.0.len())
         )?;
-        // A run that stopped early has only the first of the ops.
-        let longest = self.0.iter().max_by_key(|report| report.records.len());
+        // Runs that stopped early, or had different filters, do not have the same ops.
+        let mut seen = BTreeSet::new();
+        let ops = self.0.iter().flat_map(Report::ops);
+        let firsts = ops.map(|records| &records[0]);
         let mut family = "";
-        for first in longest
-            .into_iter()
-            .flat_map(Report::ops)
-            .map(|records| &records[0])
-        {
+        for first in firsts.filter(|first| seen.insert(first.op)) {
             if first.family() != family {
                 family = first.family();
                 writeln!(f, r#"<tr><th class="family">{family}</th></tr>"#)?;

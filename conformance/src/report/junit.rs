@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Escaped, Report, Tally, Verdict};
+use super::{Report, Tally, Verdict};
+use crate::markup::Escaped;
 
 pub(super) struct Suites<'a>(pub &'a [Report]);
 

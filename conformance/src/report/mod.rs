@@ -2,6 +2,7 @@
 
 mod failure;
 mod html;
+mod json;
 mod junit;
 mod table;
 #[cfg(test)]
@@ -11,8 +12,6 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::{Serialize, Serializer};
-use serde_json::json;
 use tensorjack::DType;
 use tensorjack::backend::DeviceInfo;
 
@@ -55,13 +54,19 @@ impl Report {
         Self { device, records }
     }
 
+    /// Whether a case passed, and none failed.
+    pub fn passed(&self) -> bool {
+        let tally = Tally::of(&self.records);
+        tally.passed > 0 && tally.failed == 0
+    }
+
     /// How many cases passed.
-    pub fn passed(&self) -> usize {
+    pub fn passed_count(&self) -> usize {
         Tally::of(&self.records).passed
     }
 
     /// How many cases need an optional dtype or feature that the device does not have.
-    pub fn unsupported(&self) -> usize {
+    pub fn unsupported_count(&self) -> usize {
         Tally::of(&self.records).unsupported
     }
 
@@ -163,58 +168,5 @@ impl fmt::Display for Tally {
             "{} passed, {} failed, {} unsupported",
             self.passed, self.failed, self.unsupported
         )
-    }
-}
-
-impl Serialize for Report {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let cell = |records: &[Record]| {
-            let tally = Tally::of(records);
-            json!({
-                "op": records[0].op,
-                "dtype": records[0].dtype,
-                "passed": tally.passed,
-                "failed": tally.failed,
-                "unsupported": tally.unsupported,
-                "route": tally.route(),
-                "worst_share": tally.worst_share,
-            })
-        };
-        let cells = self
-            .records
-            .chunk_by(|a, b| (a.op, a.dtype) == (b.op, b.dtype))
-            .map(cell);
-        let tally = Tally::of(&self.records);
-        let summary = json!({
-            "name": self.device.backend(),
-            "device": self.device.to_string(),
-            "description": self.device.description(),
-            "passed": tally.passed,
-            "failed": tally.failed,
-            "unsupported": tally.unsupported,
-            "seconds": self.seconds(),
-            "failures": self.failures().map(Failure::to_json).collect::<Vec<_>>(),
-            "cells": cells.collect::<Vec<_>>(),
-        });
-        summary.serialize(serializer)
-    }
-}
-
-/// Text that stays text inside HTML or XML, in an element or in a quoted attribute.
-pub(crate) struct Escaped<T>(pub T);
-
-impl<T: fmt::Display> fmt::Display for Escaped<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0
-            .to_string()
-            .chars()
-            .try_for_each(|character| match character {
-                '<' | '>' | '&' | '"' | '\'' | '\n' | '\t' => {
-                    write!(f, "&#{};", u32::from(character))
-                }
-                // XML has no way to write these.
-                '\0'..' ' | '\u{fffe}' | '\u{ffff}' => f.write_str("\u{fffd}"),
-                _ => write!(f, "{character}"),
-            })
     }
 }

@@ -1,3 +1,4 @@
+use serde_json::json;
 use tensorjack::backend::DeviceKind;
 
 use super::*;
@@ -88,4 +89,27 @@ fn names_and_messages_stay_text() {
                 .all(|raw| !document.contains(raw))
         );
     }
+}
+
+#[test]
+fn a_report_passes_only_with_a_passed_case_and_no_failure() {
+    let passed = |kept: std::ops::Range<usize>| {
+        let mut report = report();
+        report.records = report.records.drain(kept).collect();
+        report.passed()
+    };
+    assert_eq!(
+        [0..4, 0..5, 2..3, 0..0].map(passed),
+        [true, false, false, false]
+    );
+}
+
+#[test]
+fn the_page_has_the_ops_of_every_report() {
+    let [mut exp, mut silu] = [report(), report()];
+    exp.records.retain(|record| record.op == "exp");
+    silu.records.retain(|record| record.op == "silu");
+    let page = html::Page(&[exp, silu]).to_string();
+    assert_eq!(page.matches("<th>exp</th>").count(), 1);
+    assert_eq!(page.matches("<th>silu</th>").count(), 1);
 }

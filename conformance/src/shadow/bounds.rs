@@ -92,6 +92,7 @@ fn is_exact(op: &Op) -> bool {
                 }
         ),
         Op::View(_)
+        | Op::ToDevice
         | Op::Copy(_)
         | Op::Create(CreateOp::Eye { .. } | CreateOp::Rand { .. })
         | Op::Elementwise(ElementwiseOp::Clamp { .. })
@@ -121,6 +122,11 @@ fn as_the_oracle_knows_it<'a>(op: &'a Op, step: &Step) -> Option<(&'a str, Value
         Op::Elementwise(ElementwiseOp::GeluTanh) => {
             return Some(("gelu", json!({"approximate": "tanh"})));
         }
+        Op::Primitive(Primitive::Unary(_) | Primitive::Binary(_) | Primitive::Matmul { .. })
+        | Op::Elementwise(_)
+        | Op::Product(_) => json!({}),
+        Op::Primitive(Primitive::Scatter { dim, .. }) => json!({"dim": dim}),
+        Op::Transformer(TransformerOp::LayerNorm { eps, .. }) => json!({"eps": eps}),
         Op::Primitive(Primitive::Reduce { dim, .. }) => json!({"dims": [dim], "keepdim": true}),
         Op::Reduction(ReductionOp::Over { kind, dims }) => match kind {
             Reduction::Var { correction } => {
@@ -144,6 +150,64 @@ fn collect_fields(object: &Map<String, Value>, fields: &mut Map<String, Value>) 
             Value::Object(inner) => collect_fields(inner, fields),
             Value::Null => {}
             _ => drop(fields.insert(key.clone(), value.clone())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use tensorjack::Tensor;
+    use tensorjack::intercept::{Call, Interceptor};
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Ops(Mutex<Vec<Op>>);
+
+    impl Interceptor for Ops {
+        fn intercept(&self, call: Call<'_>) -> tensorjack::Result<Vec<Tensor>> {
+            self.0.lock().unwrap().push(call.op().clone());
+            if call.is_declined() {
+                call.decompose()
+            } else {
+                call.run()
+            }
+        }
+    }
+
+    /// Any other would quietly get the rough bounds.
+    #[test]
+    fn each_inexact_op_becomes_a_step_that_the_oracle_can_read() {
+        let seen = Arc::new(Ops::default());
+        let device = tensorjack_cpu::device()
+            .unwrap()
+            .with_interceptor(seen.clone());
+        for case in crate::suite::tests::one_case_of_each_op() {
+            case.run(&case.upload(&device).unwrap(), &device, None)
+                .unwrap();
+        }
+        let mut names = std::collections::BTreeSet::new();
+        for op in seen.0.lock().unwrap().iter().filter(|op| !is_exact(op)) {
+            let applied = Step {
+                op: "apply".into(),
+                args: Vec::new(),
+                out: Vec::new(),
+                attributes: Step::applying(op),
+            };
+            if let Some((name, Value::Object(attributes))) = as_the_oracle_knows_it(op, &applied) {
+                let step = Step {
+                    op: name.into(),
+                    attributes,
+                    ..applied
+                };
+                assert_eq!(step.call().err(), None, "{op:?}");
+                names.insert(step.op);
+            }
+        }
+        for name in ["exp", "matmul", "scatter_add", "layer_norm", "conv2d"] {
+            assert!(names.contains(name), "{name} is not among {names:?}");
         }
     }
 }

@@ -102,7 +102,7 @@ pub(super) fn judge(case: &Script, device: &Device) -> Result<Verdict, Fault> {
         );
     }
     let route = match elements {
-        ..=GIANT_ELEMENTS => invariants::check(case, device, &buffers, &outputs)
+        ..=GIANT_ELEMENTS => invariants::check(case, device, &buffers, &outputs, None)
             .map_err(fault(FaultKind::Invariant))?,
         _ => None,
     };

@@ -5,6 +5,7 @@ mod chains;
 mod contracts;
 mod judge;
 mod layout;
+mod plan;
 mod shrink;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -16,11 +17,10 @@ use std::path::PathBuf;
 use std::sync::{PoisonError, RwLock};
 use std::time::Instant;
 
-use tensorjack::{DType, Device};
+use tensorjack::Device;
 
-use self::contracts::Contract;
 pub(crate) use self::layout::Layout;
-use crate::case::Script;
+use self::plan::{Kind, Plan, plan_all};
 use crate::case::run::attempt;
 use crate::report::{Failure, Record, Report, Verdict};
 
@@ -32,26 +32,13 @@ static QUIET: RwLock<()> = RwLock::new(());
 
 /// A choice of cases to run on a device.
 ///
-/// A case's name is `family/op/dtype/layout/detail`, and always stands for the same values.
+/// A case's name is `family/op/dtype/layout/detail`, and stands for the same values on every
+/// machine. A later release may add cases.
 #[derive(Clone, Debug, Default)]
 pub struct Suite {
     filter: String,
     fail_fast: bool,
     failure_folder: Option<PathBuf>,
-}
-
-/// A case before its values are made, which is most of its cost.
-struct Plan<'a> {
-    name: String,
-    op: &'static str,
-    /// A contract has none.
-    dtype: Option<DType>,
-    kind: Kind<'a>,
-}
-
-enum Kind<'a> {
-    Case(&'a dyn Fn(&str) -> Script),
-    Contract(Contract),
 }
 
 impl Suite {
@@ -153,8 +140,8 @@ impl Suite {
     }
 
     /// Runs the ops of each case once and judges nothing, for a device that only records or
-    /// compiles what it is asked to launch. Gives the name and message of each unexpected error.
-    pub fn launch(&self, device: &Device) -> Vec<(String, String)> {
+    /// compiles what it is asked to launch. Gives the cases that end in an unexpected error.
+    pub fn launch(&self, device: &Device) -> Vec<Failure> {
         let mut errors = Vec::new();
         self.for_each(|plan| {
             if let Kind::Case(build) = plan.kind {
@@ -165,7 +152,7 @@ impl Suite {
                 };
                 errors.extend(
                     stop.filter(unexpected)
-                        .map(|stop| (plan.name, stop.to_string())),
+                        .map(|stop| Failure::new(&plan.name, &stop.to_string())),
                 );
             }
             ControlFlow::Continue(())
@@ -179,55 +166,4 @@ impl Suite {
             false => ControlFlow::Continue(()),
         });
     }
-}
-
-fn plan_all(visit: &mut dyn FnMut(Plan<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
-    let mut case =
-        |family: &str, op, dtype, layout: Layout, detail: &str, build: &dyn Fn(&str) -> Script| {
-            let name = format!("{family}/{op}/{dtype}/{}/{detail}", layout.name());
-            visit(Plan {
-                name,
-                op,
-                dtype: Some(dtype),
-                kind: Kind::Case(build),
-            })
-        };
-    for (family, entries) in catalog::families() {
-        for catalog::Entry { op, dtypes, forms } in entries {
-            for (&dtype, form) in dtypes
-                .iter()
-                .flat_map(|dtype| forms.iter().map(move |form| (dtype, form)))
-            {
-                for layout in form.layouts(dtype, dtypes) {
-                    case(family, op, dtype, layout, &form.label, &|name| {
-                        form.case(name, op, dtype, layout)
-                    })?;
-                }
-            }
-        }
-    }
-    for &dtype in catalog::FLOATS {
-        for (layout, seed) in Layout::UNIFORM
-            .iter()
-            .flat_map(|&layout| (0..chains::PER_LAYOUT).map(move |seed| (layout, seed)))
-        {
-            case(
-                "fusion",
-                "chain",
-                dtype,
-                layout,
-                &seed.to_string(),
-                &|name| chains::chain(name, dtype, layout),
-            )?;
-        }
-    }
-    for &(op, contract) in contracts::ALL {
-        visit(Plan {
-            name: format!("contracts/{op}"),
-            op,
-            dtype: None,
-            kind: Kind::Contract(contract),
-        })?;
-    }
-    ControlFlow::Continue(())
 }

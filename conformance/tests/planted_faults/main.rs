@@ -189,7 +189,7 @@ fn a_panic_fails_its_case_and_the_run_goes_on() {
         [("elementwise/neg/f32/contiguous/63", "panic: odd size")]
     );
     assert_eq!(
-        report.passed() + 1,
+        report.passed_count() + 1,
         Suite::new().with_filter("/neg/f32/").names().len()
     );
 }
@@ -198,7 +198,11 @@ fn a_panic_fails_its_case_and_the_run_goes_on() {
 fn declining_the_core_fails_and_other_dtypes_count_as_unsupported() {
     let counts = |device: &Device, filter| {
         let report = Suite::new().with_filter(filter).run(device);
-        [report.passed(), failed(&report), report.unsupported()]
+        [
+            report.passed_count(),
+            failed(&report),
+            report.unsupported_count(),
+        ]
     };
     let nothing = Faulty::device("", |c| c.right(), DType::ALL);
     for dtype in ["f32", "i32", "u32", "bool"] {
@@ -241,6 +245,6 @@ fn decompositions_need_only_the_core() {
         "contracts/",
     ] {
         let report = Suite::new().with_filter(filter).run(&core);
-        assert!(report.passed() > 0 && failed(&report) == 0, "{report}");
+        assert!(report.passed(), "{report}");
     }
 }
