@@ -1,6 +1,6 @@
 //! Checking gradients against finite differences.
 
-use tensorjack::{CoreError, DType, Result, Tensor};
+use tensorjack::{CoreError, DType, Result, Tensor, ValidatableConfig};
 
 use crate::{grad, variable};
 
@@ -31,7 +31,7 @@ impl GradientCheck {
     }
 
     /// How far each element is moved, either way.
-    pub fn step(self, step: f64) -> Self {
+    pub fn with_step(self, step: f64) -> Self {
         Self {
             step: Some(step),
             ..self
@@ -39,7 +39,7 @@ impl GradientCheck {
     }
 
     /// The difference allowed, as a share of the input's largest gradient.
-    pub fn tolerance(self, tolerance: f64) -> Self {
+    pub fn with_tolerance(self, tolerance: f64) -> Self {
         Self {
             tolerance: Some(tolerance),
             ..self
@@ -54,6 +54,7 @@ impl GradientCheck {
         inputs: &[&Tensor],
         function: impl Fn(&[Tensor]) -> Result<Tensor>,
     ) -> Result<()> {
+        self.validate()?;
         if inputs.iter().all(|input| input.numel() == 0) {
             return Err(failure("the inputs have no elements to check".into()));
         }
@@ -115,6 +116,19 @@ impl GradientCheck {
                         "element {element} of input {position} has a gradient of {analytic:e}, and differences give {numeric:e}"
                     )));
                 }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ValidatableConfig for GradientCheck {
+    fn validate(&self) -> Result<()> {
+        for (name, value) in [("step", self.step), ("tolerance", self.tolerance)] {
+            if let Some(value) = value.filter(|value| !(value.is_finite() && *value > 0.0)) {
+                return Err(CoreError::invalid_config(format!(
+                    "a gradient check's {name} must be finite and above 0, got {value}"
+                )));
             }
         }
         Ok(())

@@ -108,3 +108,15 @@ fn a_custom_backward_cannot_lose_or_misshape_a_gradient() {
     );
     assert_fails(with(Some(&x), vec![None]), "not among its inputs");
 }
+
+#[test]
+fn a_check_that_could_not_fail_or_pass_is_refused() {
+    let run = |check: GradientCheck| check.run(&[&floats(&[1.0])], |x| x[0].exp());
+    let check = GradientCheck::new();
+    assert_fails(
+        run(check.with_tolerance(f64::INFINITY)),
+        "tolerance must be",
+    );
+    assert_fails(run(check.with_step(0.0)), "step must be");
+    run(check.with_step(0.02).with_tolerance(1e-3)).unwrap();
+}
