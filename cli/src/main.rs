@@ -4,6 +4,7 @@ mod backend;
 mod commands;
 mod destination;
 mod hub;
+mod json;
 mod model;
 mod output;
 mod pixels;

@@ -89,6 +89,20 @@ impl ModelFiles {
         &self.path
     }
 
+    /// The files in the folder that make up the model. A GGUF file has none.
+    pub fn folder_files(&self) -> Vec<PathBuf> {
+        let entries = self.path.read_dir().into_iter().flatten().flatten();
+        let is_the_models = |name: &str| {
+            let is_shard = name.starts_with("model-") && name.contains("-of-");
+            let starts = ["model.safetensors", "tokenizer.json", "chat_template."];
+            is_shard
+                || name.ends_with("config.json")
+                || starts.iter().any(|it| name.starts_with(it))
+        };
+        let own = entries.filter(|entry| is_the_models(&entry.file_name().to_string_lossy()));
+        own.map(|entry| entry.path()).collect()
+    }
+
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         if self.path.is_dir() {

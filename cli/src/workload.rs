@@ -6,9 +6,9 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use tensorjack::op::Activations;
 use tensorjack::{DType, Device, Tensor};
-use tensorjack_nn::files::read_json;
 use tensorjack_nn::{Bert, KvCache, Llama, ResNet, WeightFormat, WeightOptions};
 
+use crate::json::read_json;
 use crate::model::{ModelArgs, ModelFiles};
 use crate::pixels;
 
@@ -75,16 +75,7 @@ impl WorkloadArgs {
     /// The image and the model's own files, which no output may replace.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let model = self.model.fetch()?;
-        let entries = model.path().read_dir().into_iter().flatten().flatten();
-        let is_the_models = |name: &str| {
-            let is_shard = name.starts_with("model-") && name.contains("-of-");
-            let starts = ["model.safetensors", "tokenizer.json"];
-            is_shard
-                || name.ends_with("config.json")
-                || starts.iter().any(|it| name.starts_with(it))
-        };
-        let own = entries.filter(|entry| is_the_models(&entry.file_name().to_string_lossy()));
-        let mut files: Vec<_> = own.map(|entry| entry.path()).collect();
+        let mut files = model.folder_files();
         files.push(model.path().into());
         files.extend(self.input.image.clone());
         Ok(files)

@@ -8,6 +8,7 @@ use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
 
 use crate::checkpoint::{Encoding, Stored};
 use crate::files::malformed;
+use crate::settings::check_amount;
 use crate::{Checkpoint, Parameter, ParameterValue, WeightFormat, WeightOptions};
 
 /// A parameter's values before training.
@@ -257,10 +258,14 @@ impl Builder {
         let device = self.device();
         match init {
             Init::Constant(value) => Tensor::full(shape, value, DType::F32, device),
-            Init::Uniform(bound) => Tensor::rand(shape, seed, DType::F32, device)?
-                .sub(0.5)?
-                .mul(2.0 * bound),
+            Init::Uniform(bound) => {
+                check_amount(&format!("the initial bound of {name}"), bound)?;
+                Tensor::rand(shape, seed, DType::F32, device)?
+                    .sub(0.5)?
+                    .mul(2.0 * bound)
+            }
             Init::Normal(deviation) => {
+                check_amount(&format!("the initial deviation of {name}"), deviation)?;
                 Tensor::randn(shape, seed, DType::F32, device)?.mul(deviation)
             }
         }

@@ -8,12 +8,12 @@
 //! | Train one | [`Gradients`], [`Optimizer`], [`LoraConfig`] |
 //! | Read or write weights | [`Checkpoint`], [`save_safetensors`], [`gguf`] |
 
-pub mod files;
 pub mod gguf;
 
 mod bert;
 mod builder;
 mod checkpoint;
+mod files;
 mod format;
 mod layers;
 mod llama;
@@ -28,8 +28,10 @@ mod train;
 pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
 pub use checkpoint::{Checkpoint, save_safetensors};
+pub use files::read_text;
 pub use format::{WeightFormat, WeightOptions};
-pub use layers::*;
+pub use layers::{Adapter, Conv1d, Conv2d, Dropout, Embedding, LayerNorm, Linear, RmsNorm};
+pub use layers::{eval_mode, train_mode};
 pub use llama::{KvCache, Llama, LlamaConfig};
 pub use lora::{LoraConfig, load_lora, save_lora};
 pub use module::Module;

@@ -10,7 +10,7 @@ use crate::{Checkpoint, Parameter, save_safetensors};
 
 /// A tree whose leaves are [`Parameter`]s. Implement it with [`impl_module!`](crate::impl_module).
 ///
-/// An `Option` or a `Vec` of modules is a module.
+/// A `Box`, an `Option` or a `Vec` of modules is a module.
 pub trait Module: Any {
     /// The modules and parameters directly within this one.
     fn children(&self) -> Vec<&dyn Module>;
@@ -173,6 +173,16 @@ impl Module for Parameter {
 
     fn parameters_mut(&mut self) -> Vec<&mut Parameter> {
         vec![self]
+    }
+}
+
+impl<M: Module> Module for Box<M> {
+    fn children(&self) -> Vec<&dyn Module> {
+        vec![&**self]
+    }
+
+    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
+        vec![&mut **self]
     }
 }
 

@@ -79,6 +79,8 @@ pub struct Parameter {
     name: String,
     value: ParameterValue,
     frozen: bool,
+    /// Measured rather than learned, so that no thaw may hand it to an optimizer.
+    is_statistic: bool,
 }
 
 impl Parameter {
@@ -88,6 +90,7 @@ impl Parameter {
             name: name.into(),
             value: value.into(),
             frozen: false,
+            is_statistic: false,
         }
     }
 
@@ -131,9 +134,17 @@ impl Parameter {
         Ok(())
     }
 
-    /// Whether training leaves it alone. A quantized parameter is always frozen.
+    /// Whether training leaves it alone. A quantized parameter is always frozen, and so are a batch
+    /// norm's statistics.
     pub fn is_frozen(&self) -> bool {
-        self.frozen || matches!(self.value, ParameterValue::Quantized(_))
+        self.frozen || self.is_statistic || matches!(self.value, ParameterValue::Quantized(_))
+    }
+
+    pub(crate) fn into_statistic(self) -> Self {
+        Self {
+            is_statistic: true,
+            ..self
+        }
     }
 
     pub(crate) fn mark_frozen(&mut self, frozen: bool) {

@@ -1,4 +1,4 @@
-//! What the `config.json` files of BERT and ResNet have in common.
+//! Reading and checking settings.
 
 use std::path::Path;
 
@@ -43,14 +43,6 @@ impl Settings {
         }
     }
 
-    /// A whole number above zero.
-    pub(crate) fn size(&self, key: &str, default: usize) -> Result<usize, String> {
-        match self.get(key, default)? {
-            0 => Err(self.unsupported(key)),
-            size => Ok(size),
-        }
-    }
-
     /// Refuses any setting of `key` but the one that is implemented.
     pub(crate) fn require(&self, key: &str, only: impl Into<Value>) -> Result<(), String> {
         if self.0[key].is_null() || self.0[key] == only.into() {
@@ -72,6 +64,30 @@ impl Settings {
             "silu" | "swish" => Activation::Silu,
             _ => return Err(self.unsupported("hidden_act")),
         })
+    }
+}
+
+/// Fails unless `value` is finite and not negative.
+pub(crate) fn check_amount(name: &str, value: f64) -> Result<()> {
+    if value.is_finite() && value >= 0.0 {
+        return Ok(());
+    }
+    Err(CoreError::invalid_config(format!(
+        "{name} must be finite and not negative, got {value}"
+    )))
+}
+
+/// Far above any real model, and low enough that no product of two sizes overflows.
+pub(crate) const MAX_SIZE: usize = 1 << 24;
+
+/// Fails unless each named size is from 1 to [`MAX_SIZE`].
+pub(crate) fn check_sizes(sizes: &[(&str, usize)]) -> Result<(), String> {
+    match sizes
+        .iter()
+        .find(|(_, size)| !(1..=MAX_SIZE).contains(size))
+    {
+        Some((name, size)) => Err(format!("{name} is {size}; expected 1 to {MAX_SIZE}")),
+        None => Ok(()),
     }
 }
 

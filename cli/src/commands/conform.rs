@@ -8,7 +8,7 @@ use serde_json::json;
 use tensorjack::Device;
 use tensorjack_conformance::{Report, Suite};
 
-use crate::{Outcome, backend, output};
+use crate::{Outcome, backend, destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,14 +59,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     }
     // A mistyped folder should not cost a whole run.
     for file in args.html.iter().chain(&args.junit) {
-        let folder_exists = std::path::absolute(file)?
-            .parent()
-            .is_some_and(|folder| folder.is_dir());
-        ensure!(
-            folder_exists,
-            "cannot write {}: its folder does not exist",
-            file.display()
-        );
+        destination::check(file, &[])?;
     }
 
     let mut reports = Vec::new();

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tensorjack_nn::Llama;
-use tensorjack_nn::files::read_text;
+use tensorjack_nn::{Llama, read_text};
 
 use crate::backend::BackendArg;
 use crate::model::{ActivationsArg, AdapterArg, ModelArgs, upload_ids};
@@ -94,7 +93,7 @@ pub fn run(args: Args) -> Result<Outcome> {
 /// A model that expects a token at the start of a text gets it at the start of every window.
 fn windows(text: &str, tokenizer: &Tokenizer, context: usize) -> Result<Vec<Vec<u32>>> {
     let begin = tokenizer.added_begin_token()?;
-    let ids = tokenizer.encode(text, false)?;
+    let ids = tokenizer.encode_long(text)?;
     let windows = ids
         .chunks(context - begin.iter().len())
         .map(|ids| [begin.as_slice(), ids].concat());

@@ -10,7 +10,7 @@ use tensorjack_nn::{WeightFormat, gguf};
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
-use crate::{Outcome, output};
+use crate::{Outcome, destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,6 +34,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     );
     let device = args.backend.open()?;
     let files = args.model.fetch()?;
+    destination::check(&args.out, &files.folder_files())?;
     let model = args.model.load(&files, Activations::Exact, &device)?;
     let metadata = if files.path().is_dir() {
         files.tokenizer()?.to_gguf(model.config().vocab_size())?

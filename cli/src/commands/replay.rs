@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use serde::Serialize;
 use tensorjack::Tensor;
 use tensorjack_conformance::{CaseFile, Gradients, Replayed};
 
 use crate::backend::BackendArg;
-use crate::{Outcome, output};
+use crate::{Outcome, destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,15 +50,9 @@ impl Gradients for Autodiff {
 
 pub fn run(args: Args) -> Result<Outcome> {
     let file = CaseFile::open(&args.file)?;
-    let overwrites = |out: &PathBuf| {
-        out.canonicalize()
-            .is_ok_and(|out| args.file.canonicalize().is_ok_and(|file| file == out))
-    };
-    ensure!(
-        !args.out.as_ref().is_some_and(overwrites),
-        "--out would replace the case file {}",
-        args.file.display()
-    );
+    if let Some(out) = &args.out {
+        destination::check(out, std::slice::from_ref(&args.file))?;
+    }
     let device = args.backend.open()?;
 
     let mut tally = Tally::default();

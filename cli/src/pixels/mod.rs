@@ -12,8 +12,8 @@ use image::RgbImage;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tensorjack::{Device, Tensor};
-use tensorjack_nn::files::read_json;
 
+use crate::json::read_json;
 use resize::{Filter, resize_and_crop};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;

@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde_json::Value;
-use tensorjack_nn::files::{read_json, read_text};
+use tensorjack_nn::read_text;
 
-use super::Tokenizer;
+use super::{Tokenizer, is_listed};
+use crate::json::read_json;
 
 /// The template, from wherever a release of `transformers` has put it.
 pub(super) fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
@@ -15,10 +16,10 @@ pub(super) fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<O
         folder.join("chat_template.jinja"),
         folder.join("chat_template.json"),
     );
-    if jinja.exists() {
+    if is_listed(&jinja) {
         return Ok(Some(read_text(jinja)?));
     }
-    let holder = if json.exists() {
+    let holder = if is_listed(&json) {
         &read_json(json)?
     } else {
         tokenizer_config

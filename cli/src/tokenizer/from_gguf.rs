@@ -92,14 +92,19 @@ fn build(metadata: &Metadata) -> Result<Tokenizer> {
     };
     json["model"]["vocab"] = json!(vocabulary.ids);
     json["added_tokens"] = added_tokens(&vocabulary);
-    if settings
-        .get("add_bos_token", Value::as_bool)?
-        .unwrap_or(begins_by_default)
-    {
-        let known = begin_token.filter(|&id| (id as usize) < vocabulary.tokens.len());
-        json["post_processor"] =
-            begin_with(known.context("tokenizer.ggml.bos_token_id is missing or out of range")?);
-    }
+    let added = |token: &str, id: Option<u32>, by_default| {
+        let is_added = settings.get(&format!("add_{token}_token"), Value::as_bool)?;
+        let known = id.filter(|&id| (id as usize) < vocabulary.tokens.len());
+        let unknown = || format!("tokenizer.ggml.{token}_token_id is missing or out of range");
+        is_added
+            .unwrap_or(by_default)
+            .then(|| known.with_context(unknown))
+            .transpose()
+    };
+    json["post_processor"] = frame(
+        added("bos", begin_token, begins_by_default)?,
+        added("eos", end_token, false)?,
+    );
 
     let turn_ends = TURN_ENDS.iter().filter_map(|text| vocabulary.ids.get(text));
     let turn_ends = turn_ends
@@ -222,12 +227,15 @@ fn added_tokens(vocabulary: &Vocabulary<'_>) -> Json {
         .collect()
 }
 
-fn begin_with(id: u32) -> Json {
-    let template = json!([{"SpecialToken": {"id": "begin", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+/// The step that puts these tokens before and after each text.
+fn frame(begin: Option<u32>, end: Option<u32>) -> Json {
+    let mark = |name| json!({"SpecialToken": {"id": name, "type_id": 0}});
+    let template = json!([mark("begin"), {"Sequence": {"id": "A", "type_id": 0}}, mark("end")]);
+    let tokens = |name, id: Option<u32>| json!({"id": name, "ids": id.as_slice(), "tokens": id.map(|_| name).as_slice()});
     json!({
         "type": "TemplateProcessing",
         "single": template,
         "pair": template,
-        "special_tokens": {"begin": {"id": "begin", "ids": [id], "tokens": ["begin"]}},
+        "special_tokens": {"begin": tokens("begin", begin), "end": tokens("end", end)},
     })
 }

@@ -2,18 +2,19 @@
 
 mod chat;
 mod from_gguf;
+mod pieces;
 mod splitting;
 mod stream;
 mod to_gguf;
 
-use std::panic;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::Value;
-use tensorjack_nn::files::read_json;
 
+use crate::json::read_json;
 pub use stream::TextStream;
 
 /// GGUF's kinds of token.
@@ -45,7 +46,7 @@ impl Tokenizer {
         let inner = parse(&read_json(&path)?)
             .with_context(|| format!("{} is not a valid tokenizer", path.display()))?;
         let optional = |file: &str| match folder.join(file) {
-            path if path.exists() => read_json(path),
+            path if is_listed(&path) => read_json(path),
             _ => Ok(Value::Null),
         };
         let settings = optional("tokenizer_config.json")?;
@@ -76,18 +77,16 @@ impl Tokenizer {
 
     /// The ids of `text`. With `add_special`, they are framed as the model expects a text to be.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, add_special);
+        let encoding = guarded(|| self.inner.encode_fast(text, add_special));
         Ok(encoding
-            .map_err(|error| anyhow!("cannot tokenize the text: {error}"))?
+            .context("the model's tokenizer failed on the text")?
             .get_ids()
             .into())
     }
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner
-            .decode(ids, true)
-            .map_err(|error| anyhow!("cannot decode tokens: {error}"))
+        guarded(|| self.inner.decode(ids, true)).context("the model's tokenizer failed to decode")
     }
 
     /// The token that [`encode`](Self::encode) puts before every text, if it puts one.
@@ -99,9 +98,39 @@ impl Tokenizer {
             .filter(|_| framed.first() != bare.first()))
     }
 
+    /// The token that [`encode`](Self::encode) puts after every text, if it puts one.
+    fn added_end_token(&self) -> Result<Option<u32>> {
+        let (framed, bare) = (self.encode("a", true)?, self.encode("a", false)?);
+        Ok(framed
+            .last()
+            .copied()
+            .filter(|_| framed.last() != bare.last()))
+    }
+
     /// The tokens that end a generation. The first is the one that ends a text or a turn.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
+    }
+}
+
+/// Unlike `exists`, true of a broken link, so that a cache that lost a file is an error.
+fn is_listed(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Calls the library, which panics on some malformed tokenizers, when it reads or when it uses them.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    // The hook would print the panic beside our message.
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let result = panic::catch_unwind(AssertUnwindSafe(call));
+    panic::set_hook(hook);
+    match result {
+        Ok(result) => result.map_err(|error| anyhow!("{error}")),
+        Err(panic) => match panic.downcast_ref::<String>() {
+            Some(message) => bail!("it is malformed: {message}"),
+            None => bail!("it is malformed"),
+        },
     }
 }
 
@@ -123,20 +152,7 @@ fn token_ids(json: &Value, key: &str) -> Result<Vec<u32>> {
 
 /// From a value rather than from text, where the library stumbles over a key that it does not know.
 fn parse(json: &Value) -> Result<tokenizers::Tokenizer> {
-    // The library panics on some malformed files. The hook would print that beside our message.
-    let hook = panic::take_hook();
-    panic::set_hook(Box::new(|_| {}));
-    let parsed = panic::catch_unwind(|| tokenizers::Tokenizer::deserialize(json));
-    panic::set_hook(hook);
-    let mut tokenizer = match parsed {
-        Ok(parsed) => parsed?,
-        Err(panic) => bail!(
-            "{}",
-            panic
-                .downcast_ref::<String>()
-                .map_or("it is malformed", String::as_str)
-        ),
-    };
+    let mut tokenizer = guarded(|| Ok(tokenizers::Tokenizer::deserialize(json)?))?;
     // These are left over from training, and would silently cut or pad a prompt.
     tokenizer
         .with_padding(None)

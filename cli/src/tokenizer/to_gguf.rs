@@ -29,11 +29,12 @@ impl Tokenizer {
         let (tokens, kinds) = self.tokens_and_kinds(vocab_size, model);
 
         let mut keys = if model["byte_fallback"] == true {
+            check_only_spaces_change(&json)?;
             self.sentencepiece_keys(&tokens, &merges)?
         } else {
             byte_level_keys(&json, &merges)?
         };
-        let added_begin = self.added_begin_token()?;
+        let (added_begin, added_end) = (self.added_begin_token()?, self.added_end_token()?);
         keys.extend([
             (
                 "tokens",
@@ -44,13 +45,14 @@ impl Tokenizer {
                 Value::Array(kinds.into_iter().map(Value::I32).collect()),
             ),
             ("add_bos_token", Value::Bool(added_begin.is_some())),
+            ("add_eos_token", Value::Bool(added_end.is_some())),
         ]);
         keys.extend(
             added_begin
                 .or(self.begin_token)
                 .map(|id| ("bos_token_id", Value::U32(id))),
         );
-        let mut ends = self.end_tokens.clone();
+        let mut ends = [added_end.as_slice(), &self.end_tokens].concat();
         for key in ["eos_token_id", "eot_token_id", "eom_token_id"] {
             if let Some(&id) = ends.first() {
                 keys.push((key, Value::U32(id)));
@@ -115,6 +117,30 @@ impl Tokenizer {
             ),
         ])
     }
+}
+
+/// All that GGUF's SentencePiece does to a text before merging is to mark its spaces.
+fn check_only_spaces_change(json: &Json) -> Result<()> {
+    for (key, list) in [
+        ("normalizer", "normalizers"),
+        ("pre_tokenizer", "pretokenizers"),
+    ] {
+        let whole = &json[key];
+        let steps = whole[list]
+            .as_array()
+            .map_or(std::slice::from_ref(whole), Vec::as_slice);
+        let marks_spaces = |step: &Json| match step["type"].as_str() {
+            Some("Prepend") => step["prepend"] == SPACE,
+            Some("Replace") => step["pattern"]["String"] == " " && step["content"] == SPACE,
+            Some("Metaspace") => step["replacement"] == SPACE,
+            _ => step.is_null(),
+        };
+        ensure!(
+            steps.iter().all(marks_spaces),
+            "GGUF has no form for the tokenizer's {key}, {whole}"
+        );
+    }
+    Ok(())
 }
 
 fn byte_level_keys(json: &Json, merges: &[(String, String)]) -> Result<Vec<(&'static str, Value)>> {

@@ -84,7 +84,7 @@ fn replay_computes_gradients() {
 fn replay_does_not_overwrite_its_cases() {
     let (folder, case) = (TempDir::new().unwrap(), negation("kept", json!({})));
     replay(&folder, std::slice::from_ref(&case), "./cases.jsonl")
-        .assert_refused("would replace the case file");
+        .assert_refused("cases.jsonl: this command reads it");
     assert_eq!(
         fs::read_to_string(folder.path().join("cases.jsonl")).unwrap(),
         case

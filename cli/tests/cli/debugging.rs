@@ -7,10 +7,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tensorjack_conformance::ObservationFile;
-use tensorjack_nn::files::read_json;
 use tensorjack_nn::{Checkpoint, Module};
 
-use crate::support::{Run, TinyModel, on_model, tensorjack};
+use crate::support::{Run, TinyModel, on_model, read_json, tensorjack};
 
 /// A model that comes with what PyTorch observes in it.
 fn fixture(name: &str) -> PathBuf {

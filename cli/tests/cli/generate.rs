@@ -204,3 +204,24 @@ fn bench_reports_both_speeds_within_the_context() {
     }
     bench("97").assert_refused("context of 96");
 }
+
+#[test]
+fn a_tokenizer_that_breaks_only_in_use_gets_one_message() {
+    let model = TinyModel::new();
+    let framed = json!([{"SpecialToken": {"id": "absent", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let step = json!({"type": "TemplateProcessing", "single": framed, "pair": framed, "special_tokens": {}});
+    model.set("tokenizer.json", "post_processor", step);
+    model
+        .command(&GENERATE)
+        .assert_refused("tokenizer failed on the text: it is malformed");
+}
+
+#[cfg(unix)]
+#[test]
+fn an_optional_file_that_is_a_broken_link_is_named() {
+    for file in ["generation_config.json", "chat_template.jinja"] {
+        let model = TinyModel::new();
+        std::os::unix::fs::symlink("lost", model.file(file)).unwrap();
+        model.command(&GENERATE).assert_refused(file);
+    }
+}

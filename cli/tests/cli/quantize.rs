@@ -96,3 +96,29 @@ fn a_tokenizer_that_cannot_be_read_is_named() {
         on_model(&file, &GENERATE).assert_refused(words);
     }
 }
+
+#[test]
+fn the_models_own_files_are_not_written_over() {
+    let model = TinyModel::new();
+    let weights = model.file("model.safetensors");
+    let before = fs::read(&weights).unwrap();
+    model
+        .command(&["quantize"])
+        .arg("--out")
+        .arg(&weights)
+        .assert_refused("this command reads it");
+    assert!(fs::read(&weights).unwrap() == before);
+}
+
+#[test]
+fn what_sentencepiece_does_to_a_text_is_kept_or_refused() {
+    let model = TinyModel::sentencepiece();
+    let ended = json!({"type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 1]});
+    model.set("tokenizer.json", "post_processor", ended);
+    quantize(&model, "f32").text();
+    let from_file = on_model(&model.file("out.gguf"), &GENERATE).json();
+    assert_eq!(ids(&from_file["prompt_tokens"]).last(), Some(&1));
+    assert_eq!(from_file, model.command(&GENERATE).json());
+    model.set("tokenizer.json", "normalizer", json!({"type": "Lowercase"}));
+    quantize(&model, "f32").assert_refused("Lowercase");
+}

@@ -8,7 +8,6 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tensorjack::Tensor;
-use tensorjack_nn::files::read_json;
 use tensorjack_nn::{Builder, Llama, LlamaConfig, Module};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
@@ -223,4 +222,8 @@ pub fn on_model(model: &Path, args: &[&str]) -> Command {
     let mut command = tensorjack(args);
     command.arg("--model").arg(model);
     command
+}
+
+pub fn read_json<T: serde::de::DeserializeOwned>(path: impl AsRef<Path>) -> std::io::Result<T> {
+    Ok(serde_json::from_slice(&fs::read(path)?)?)
 }

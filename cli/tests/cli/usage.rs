@@ -63,3 +63,12 @@ fn a_closed_pipe_ends_a_command_quietly() {
         );
     }
 }
+
+#[test]
+fn bench_refuses_the_flags_that_single_ops_would_ignore() {
+    let output = tensorjack(["bench", "--ops", "--weights", "f16"])
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot be used with '--weights"));
+}

@@ -38,7 +38,7 @@ pub fn train(points: &Tensor, labels: &Tensor, steps: usize) -> Result<Classifie
         output: Linear::new(&root.child("output"), 32, 2, true)?,
     };
     let mut batcher = Batcher::new(labels.numel(), 32, Some(0))?;
-    let schedule = Schedule::new(0.02).warmup(10).cosine_decay(steps);
+    let schedule = Schedule::new(0.02).with_warmup(10).with_cosine_decay(steps);
     let mut optimizer = AdamW::new();
     for step in 0..steps {
         let rows = batcher.next_batch().into_iter().map(|row| row as u32);

@@ -1,83 +1,16 @@
 //! The BERT family of text encoders.
 
+mod config;
 mod layer;
 
 use std::path::Path;
 
-use tensorjack::{CoreError, DType, Device, Result, Tensor};
+use tensorjack::{CoreError, DType, Device, Result, Tensor, ValidatableConfig};
 
-use crate::settings::{Activation, Settings};
+use crate::settings::Settings;
 use crate::{Builder, Checkpoint, Embedding, LayerNorm, Linear, WeightOptions, impl_module};
+pub use config::BertConfig;
 use layer::EncoderLayer;
-
-/// The sizes and settings of a [`Bert`].
-#[derive(Debug, Clone, PartialEq)]
-pub struct BertConfig {
-    vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    layers: usize,
-    heads: usize,
-    context_length: usize,
-    token_types: usize,
-    layer_norm_eps: f64,
-    activation: Activation,
-    has_pooler: bool,
-}
-
-impl BertConfig {
-    /// Reads the text of a `config.json`. A setting that is not implemented is refused by name.
-    pub fn from_json(json: &str) -> Result<Self> {
-        Settings::parse_text(json, Self::parse)
-    }
-
-    /// The number of token ids.
-    pub fn vocab_size(&self) -> usize {
-        self.vocab_size
-    }
-
-    /// The width of each position's state.
-    pub fn hidden_size(&self) -> usize {
-        self.hidden_size
-    }
-
-    /// The most positions in one text.
-    pub fn context_length(&self) -> usize {
-        self.context_length
-    }
-
-    /// What a file leaves out has the value that `transformers` gives it.
-    fn parse(settings: &Settings) -> Result<Self, String> {
-        settings.require("model_type", "bert")?;
-        settings.require("position_embedding_type", "absolute")?;
-        settings.require("is_decoder", false)?;
-        settings.require("add_cross_attention", false)?;
-        settings.require("pruned_heads", serde_json::Map::new())?;
-        let hidden_size = settings.size("hidden_size", 768)?;
-        let heads = settings.size("num_attention_heads", 12)?;
-        if !hidden_size.is_multiple_of(heads) {
-            return Err(format!(
-                "hidden_size {hidden_size} is not a multiple of num_attention_heads {heads}"
-            ));
-        }
-        let layer_norm_eps = settings.get("layer_norm_eps", 1e-12)?;
-        if layer_norm_eps < 0.0 {
-            return Err(settings.unsupported("layer_norm_eps"));
-        }
-        Ok(Self {
-            vocab_size: settings.size("vocab_size", 30522)?,
-            hidden_size,
-            intermediate_size: settings.size("intermediate_size", 3072)?,
-            layers: settings.get("num_hidden_layers", 12)?,
-            heads,
-            context_length: settings.size("max_position_embeddings", 512)?,
-            token_types: settings.size("type_vocab_size", 2)?,
-            layer_norm_eps,
-            activation: settings.activation("gelu")?,
-            has_pooler: true,
-        })
-    }
-}
 
 /// A BERT encoder, with no dropout. Parameters and observations have the names of the `BertModel`
 /// of `transformers`.
@@ -138,6 +71,7 @@ impl Bert {
 
     /// A model with the parameters that `builder` gives.
     pub fn new(config: BertConfig, builder: &Builder) -> Result<Self> {
+        config.validate()?;
         let encoder = builder.child("encoder");
         Ok(Self {
             embeddings: Embeddings::new(&builder.child("embeddings"), &config)?,

@@ -21,11 +21,7 @@ impl_module!(Dropout {});
 impl Dropout {
     /// A layer that drops each element with a `probability` below 1. It starts turned off.
     pub fn new(builder: &Builder, probability: f64) -> Result<Self> {
-        if !(0.0..1.0).contains(&probability) {
-            return Err(CoreError::invalid_config(format!(
-                "dropout must be at least 0 and below 1, got {probability}"
-            )));
-        }
+        Self::check(probability)?;
         Ok(Self {
             path: builder.path().into(),
             probability,
@@ -37,6 +33,15 @@ impl Dropout {
     /// Applies a new mask, or while turned off, gives `x` back.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.mask(x)?.observe(&self.path)
+    }
+
+    pub(crate) fn check(probability: f64) -> Result<()> {
+        if !(0.0..1.0).contains(&probability) {
+            return Err(CoreError::invalid_config(format!(
+                "dropout must be at least 0 and below 1, got {probability}"
+            )));
+        }
+        Ok(())
     }
 
     pub(crate) fn mask(&self, x: &Tensor) -> Result<Tensor> {

@@ -2,6 +2,7 @@
 
 use tensorjack::{Result, Tensor};
 
+use crate::settings::check_amount;
 use crate::{Builder, Init, Parameter, impl_module};
 
 /// `x / sqrt(mean(x²) + eps) * weight`.
@@ -16,6 +17,7 @@ impl_module!(RmsNorm { weight });
 impl RmsNorm {
     /// A norm with the parameter `weight`, of `[width]`.
     pub fn new(builder: &Builder, width: usize, eps: f64) -> Result<Self> {
+        check_amount("a norm's eps", eps)?;
         let weight = builder.parameter("weight", [width], Init::Constant(1.0))?;
         Ok(Self {
             path: builder.path().into(),
@@ -44,6 +46,7 @@ impl_module!(LayerNorm { weight, bias });
 impl LayerNorm {
     /// A norm with the parameters `weight` and `bias`, of `[width]`.
     pub fn new(builder: &Builder, width: usize, eps: f64) -> Result<Self> {
+        check_amount("a norm's eps", eps)?;
         Ok(Self {
             path: builder.path().into(),
             weight: builder.parameter("weight", [width], Init::Constant(1.0))?,

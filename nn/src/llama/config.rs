@@ -4,9 +4,8 @@ use tensorjack::{CoreError, Result, ValidatableConfig};
 
 use super::config_json;
 use super::rope::Rope;
+use crate::settings::MAX_SIZE;
 
-/// Far above any real model, and low enough that no product of two sizes overflows.
-const MAX_SIZE: usize = 1 << 24;
 const MAX_HEAD_DIM: usize = 1 << 14;
 const MAX_CONTEXT: usize = i32::MAX as usize;
 
@@ -42,8 +41,9 @@ impl LlamaConfig {
     /// # Ok::<(), tensorjack::CoreError>(())
     /// ```
     pub fn from_json(text: &str) -> Result<Self> {
-        let json = serde_json::from_str(text).map_err(|error| error.to_string());
-        json.and_then(|json| config_json::parse(&json))
+        let json = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+        json.map_err(|error| format!("bad JSON: {error}"))
+            .and_then(|json| config_json::parse(&json))
             .map_err(CoreError::invalid_config)
     }
 

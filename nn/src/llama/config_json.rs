@@ -48,14 +48,8 @@ pub(super) fn parse(json: &Value) -> Result<LlamaConfig, String> {
     let required = |key| keys.size(key)?.ok_or_else(|| format!("{key} is missing"));
     let (hidden_size, heads) = (required("hidden_size")?, required("num_attention_heads")?);
     let context_length = keys.size("max_position_embeddings")?.unwrap_or(2048);
-    if keys.flag("use_sliding_window")? != Some(false)
-        && keys
-            .size("sliding_window")?
-            .is_some_and(|window| window < context_length)
-    {
-        return Err(keys.unsupported("sliding_window"));
-    }
     let (rope, context_length) = keys.rope(context_length)?;
+    keys.refuse_window(context_length)?;
     let config = LlamaConfig {
         vocab_size: required("vocab_size")?,
         hidden_size,
@@ -173,6 +167,26 @@ impl<'a> Keys<'a> {
         refused.map_or(Ok(()), |key| Err(self.unsupported(key)))
     }
 
+    /// A window changes nothing as long as it spans the context.
+    fn refuse_window(self, context: usize) -> Result<(), String> {
+        const MISTRAL_WINDOW: usize = 4096;
+        let is_mistral =
+            self.0["model_type"] == "mistral" || self.0["architectures"][0] == "MistralForCausalLM";
+        // Here alone, null differs from missing.
+        let (window, origin) = match self.0.get("sliding_window") {
+            None if is_mistral => (Some(MISTRAL_WINDOW), " by default"),
+            _ => (self.size("sliding_window")?, ""),
+        };
+        match window {
+            Some(window) if window < context && self.flag("use_sliding_window")? != Some(false) => {
+                Err(format!(
+                    "sliding_window is {window}{origin}, and one shorter than the context of {context} is not supported"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The angles, and the context that they allow.
     fn rope(self, context: usize) -> Result<(Rope, usize), String> {
         let mut rope = Rope {
@@ -198,6 +212,12 @@ impl<'a> Keys<'a> {
 
     fn scaled_rope(self, theta: f64, context: usize) -> Result<Rope, String> {
         self.refuse_settings()?;
+        let mut entries = self.0.as_object().into_iter().flatten();
+        if let Some((kind, _)) = entries.find(|(_, value)| value.is_object()) {
+            return Err(format!(
+                "{kind} has settings of its own, which is not supported"
+            ));
+        }
         let required = |key| self.number(key)?.ok_or_else(|| format!("{key} is missing"));
         let trained_context = self
             .number("original_max_position_embeddings")?

@@ -42,6 +42,9 @@ const HEAD: &str = "lm_head.weight";
 #[derive(Debug)]
 pub struct Llama {
     config: LlamaConfig,
+    model_path: String,
+    head_path: String,
+    logits_path: String,
     embed_tokens: Embedding,
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
@@ -95,6 +98,9 @@ impl Llama {
             .child("lm_head")
             .with_options(options.with_format(output_format));
         Ok(Self {
+            model_path: model.path().into(),
+            head_path: head.path().into(),
+            logits_path: model.child("logits").path().into(),
             embed_tokens: Embedding::new(
                 &model.child("embed_tokens").with_options(embedding_options),
                 vocabulary,
@@ -136,7 +142,7 @@ impl Llama {
         for layer in &self.layers {
             x = layer.forward(&x, &rope, None)?;
         }
-        self.norm.forward(&x)?.observe("model")
+        self.norm.forward(&x)?.observe(&self.model_path)
     }
 
     /// The last part of [`forward`](Self::forward): `[..., hidden]` to `[..., vocabulary]`.
@@ -145,9 +151,9 @@ impl Llama {
             Some(lm_head) => lm_head.forward(hidden)?,
             None => hidden
                 .linear(self.embed_tokens.weight(), None)?
-                .observe("lm_head")?,
+                .observe(&self.head_path)?,
         };
-        logits.observe("model.logits")
+        logits.observe(&self.logits_path)
     }
 
     /// Appends `ids` of `[batch, positions]` to `cache`, and gives the logits of the token that
@@ -170,7 +176,7 @@ impl Llama {
             last = feed(start)?;
         }
         let logits = self
-            .logits(&self.norm.forward(&last)?.observe("model")?)?
+            .logits(&self.norm.forward(&last)?.observe(&self.model_path)?)?
             .squeeze(1)?;
         cache.advance(positions);
         Ok(logits)

@@ -20,7 +20,8 @@ pub struct LoraConfig {
     rank: usize,
     alpha: f64,
     dropout: f64,
-    targets: Vec<String>,
+    /// `None` for every linear layer.
+    targets: Option<Vec<String>>,
 }
 
 impl LoraConfig {
@@ -30,24 +31,24 @@ impl LoraConfig {
             rank,
             alpha: 2.0 * rank as f64,
             dropout: 0.0,
-            targets: Vec::new(),
+            targets: None,
         }
     }
 
     /// Scales the adapter's output by `alpha / rank`.
-    pub fn alpha(self, alpha: f64) -> Self {
+    pub fn with_alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
     }
 
     /// Drops this share of the adapter's input, in [`train_mode`](crate::train_mode).
-    pub fn dropout(self, dropout: f64) -> Self {
+    pub fn with_dropout(self, dropout: f64) -> Self {
         Self { dropout, ..self }
     }
 
     /// Adapts only the layers whose paths end in one of these, such as `q_proj` or `3.mlp.up_proj`.
-    pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn with_targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
-            targets: targets.into_iter().map(Into::into).collect(),
+            targets: Some(targets.into_iter().map(Into::into).collect()),
             ..self
         }
     }
@@ -58,22 +59,15 @@ impl LoraConfig {
     pub fn attach(&self, model: &mut impl Module, seed: u64) -> Result<()> {
         self.validate()?;
         let mut layers = model.find::<Linear>();
-        if let Some(idle) = self
-            .targets
-            .iter()
-            .find(|target| !layers.iter().any(|layer| ends_in(layer.path(), target)))
-        {
-            return Err(CoreError::invalid_config(format!(
-                "the LoRA target `{idle}` names no linear layer"
-            )));
+        if let Some(targets) = &self.targets {
+            let is_idle = |target: &&String| !layers.iter().any(|it| ends_in(it.path(), target));
+            if let Some(idle) = targets.iter().find(is_idle) {
+                return Err(CoreError::invalid_config(format!(
+                    "the LoRA target `{idle}` names no linear layer"
+                )));
+            }
+            layers.retain(|layer| targets.iter().any(|target| ends_in(layer.path(), target)));
         }
-        layers.retain(|layer| {
-            self.targets.is_empty()
-                || self
-                    .targets
-                    .iter()
-                    .any(|target| ends_in(layer.path(), target))
-        });
         if layers.is_empty() {
             return Err(CoreError::invalid_config(
                 "the model has no linear layer to adapt",
@@ -108,7 +102,12 @@ impl ValidatableConfig for LoraConfig {
                 "LoRA's rank and alpha must be above 0, got {rank} and {alpha}"
             )));
         }
-        Ok(())
+        if self.targets.as_ref().is_some_and(Vec::is_empty) {
+            return Err(CoreError::invalid_config(
+                "the list of LoRA targets is empty",
+            ));
+        }
+        Dropout::check(self.dropout)
     }
 }
 

@@ -10,7 +10,7 @@ use tensorjack::{CoreError, Result};
 
 use super::{Lora, ends_in, install};
 use crate::files::{failed, malformed, read_json, write_atomically};
-use crate::{Builder, Checkpoint, Linear, Module, save_safetensors};
+use crate::{Builder, Checkpoint, Linear, Llama, Module, save_safetensors};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -35,7 +35,8 @@ const BASE_CHANGING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lo
 
 /// Writes the model's LoRA adapters to `folder`, which is made if need be, as Python's `peft` reads them.
 ///
-/// `base_model` is the name or path of the model that they belong on. Each file is written atomically.
+/// `base_model` is the name or path of the model that they belong on. A write that fails
+/// leaves both of the old files.
 pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str) -> Result<()> {
     let (folder, adapters, layers) = (
         folder.as_ref(),
@@ -75,7 +76,7 @@ pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str
             json!(lora.alpha)
         }
     };
-    let is_language_model = (model as &dyn std::any::Any).is::<crate::Llama>();
+    let is_language_model = matches!(model.find::<Llama>()[..], [llama] if llama.parameters().len() == model.parameters().len());
     let config = json!({
         "peft_type": "LORA",
         "task_type": is_language_model.then_some("CAUSAL_LM"),
@@ -94,13 +95,12 @@ pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str
 
     fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
     let metadata = BTreeMap::from([("format".into(), "pt".into())]);
-    save_safetensors(
-        folder.join(WEIGHTS),
-        tensors.collect::<Result<Vec<_>>>()?,
-        &metadata,
-    )?;
+    let tensors = tensors.collect::<Result<Vec<_>>>()?;
+    // Both are written before either is replaced: new weights under an old alpha would load, and be wrong.
     write_atomically(folder.join(CONFIG), |file| {
-        Ok(writeln!(file, "{config:#}")?)
+        writeln!(file, "{config:#}")?;
+        file.flush()?;
+        save_safetensors(folder.join(WEIGHTS), tensors, &metadata)
     })
 }
 
@@ -149,7 +149,13 @@ pub fn load_lora(model: &mut impl Module, folder: impl AsRef<Path>) -> Result<()
         let (rank, alpha) = config
             .size_of(layer.path())
             .map_err(|problem| malformed(&config_path, problem))?;
-        let mut lora = Lora::new(&builder, layer, rank, alpha, config.lora_dropout)?;
+        let mut lora = Lora::new(
+            &builder,
+            layer,
+            rank,
+            alpha,
+            config.lora_dropout.unwrap_or(0.0),
+        )?;
         lora.move_to(layer.weight().value().device())?;
         Ok(lora)
     });
@@ -162,8 +168,7 @@ pub fn load_lora(model: &mut impl Module, folder: impl AsRef<Path>) -> Result<()
 struct Config {
     r: usize,
     lora_alpha: f64,
-    #[serde(default)]
-    lora_dropout: f64,
+    lora_dropout: Option<f64>,
     rank_pattern: Option<BTreeMap<String, usize>>,
     alpha_pattern: Option<BTreeMap<String, f64>>,
     #[serde(flatten)]

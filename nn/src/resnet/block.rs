@@ -144,16 +144,13 @@ impl BatchNorm {
 
     fn new(builder: &Builder, channels: usize) -> Result<Self> {
         let parameter = |name, value| builder.parameter(name, [channels], Init::Constant(value));
-        let mut norm = Self {
+        Ok(Self {
             path: builder.path().into(),
             weight: parameter("weight", 1.0)?,
             bias: parameter("bias", 0.0)?,
-            mean: parameter("running_mean", 0.0)?,
-            variance: parameter("running_var", 1.0)?,
-        };
-        norm.mean.mark_frozen(true);
-        norm.variance.mark_frozen(true);
-        Ok(norm)
+            mean: parameter("running_mean", 0.0)?.into_statistic(),
+            variance: parameter("running_var", 1.0)?.into_statistic(),
+        })
     }
 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {

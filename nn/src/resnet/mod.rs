@@ -1,78 +1,17 @@
 //! The ResNet family of image classifiers.
 
 mod block;
+mod config;
 
 use std::path::Path;
 
-use serde_json::Map;
 use tensorjack::observation::MODEL_LOGITS_OBSERVATION_PATH;
-use tensorjack::{CoreError, Device, PoolOptions, Result, Tensor};
+use tensorjack::{CoreError, Device, PoolOptions, Result, Tensor, ValidatableConfig};
 
-use crate::settings::{Activation, Settings};
+use crate::settings::Settings;
 use crate::{Builder, Checkpoint, Linear, impl_module};
 use block::{Block, ConvLayer};
-
-/// The sizes and settings of a [`ResNet`].
-#[derive(Debug, Clone, PartialEq)]
-pub struct ResNetConfig {
-    channels: usize,
-    stem_width: usize,
-    /// The width of each stage, and its number of blocks.
-    stages: Vec<(usize, usize)>,
-    bottleneck: bool,
-    activation: Activation,
-    downsample_in_first_stage: bool,
-    downsample_in_bottleneck: bool,
-    /// `None` for a backbone with no classifier.
-    labels: Option<usize>,
-}
-
-impl ResNetConfig {
-    /// Reads the text of a `config.json`. A setting that is not implemented is refused by name.
-    pub fn from_json(json: &str) -> Result<Self> {
-        Settings::parse_text(json, Self::parse)
-    }
-
-    /// The number of channels in an image.
-    pub fn channels(&self) -> usize {
-        self.channels
-    }
-
-    /// What a file leaves out has the value that `transformers` gives it.
-    fn parse(settings: &Settings) -> Result<Self, String> {
-        settings.require("model_type", "resnet")?;
-        let bottleneck = match &*settings.get("layer_type", "bottleneck".to_owned())? {
-            "bottleneck" => true,
-            "basic" => false,
-            _ => return Err(settings.unsupported("layer_type")),
-        };
-        let widths: Vec<usize> = settings.get("hidden_sizes", vec![256, 512, 1024, 2048])?;
-        let depths: Vec<usize> = settings.get("depths", vec![3, 4, 6, 3])?;
-        if widths.is_empty() || widths.len() != depths.len() {
-            return Err(format!(
-                "hidden_sizes {widths:?} and depths {depths:?} must each have an entry for every stage"
-            ));
-        }
-        if let Some((key, _)) = [("hidden_sizes", &widths), ("depths", &depths)]
-            .iter()
-            .find(|(_, sizes)| sizes.contains(&0))
-        {
-            return Err(settings.unsupported(key));
-        }
-        let names = settings.get::<Option<Map<_, _>>>("id2label", None)?;
-        let labels = settings.get("num_labels", names.map_or(2, |names| names.len()))?;
-        Ok(Self {
-            channels: settings.size("num_channels", 3)?,
-            stem_width: settings.size("embedding_size", 64)?,
-            stages: widths.into_iter().zip(depths).collect(),
-            bottleneck,
-            activation: settings.activation("relu")?,
-            downsample_in_first_stage: settings.get("downsample_in_first_stage", false)?,
-            downsample_in_bottleneck: settings.get("downsample_in_bottleneck", false)?,
-            labels: Some(labels),
-        })
-    }
-}
+pub use config::ResNetConfig;
 
 /// A ResNet whose batch norms use their stored statistics. Parameters and observations have the
 /// names that `transformers` uses.
@@ -120,6 +59,7 @@ impl ResNet {
 
     /// A model with the parameters that `builder` gives.
     pub fn new(config: ResNetConfig, builder: &Builder) -> Result<Self> {
+        config.validate()?;
         let backbone = match config.labels {
             Some(_) => builder.child("resnet"),
             None => builder.clone(),

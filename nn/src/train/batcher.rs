@@ -4,6 +4,8 @@ use tensorjack::{CoreError, Result};
 
 use crate::random::derive;
 
+const MAX_BATCH_SIZE: usize = 1 << 28;
+
 /// Endless batches of indices into a data set, which goes through every example once an epoch.
 ///
 /// Every batch is full, so one may span two epochs. The seed and the [`position`](Self::position)
@@ -19,17 +21,25 @@ pub struct Batcher {
 
 impl Batcher {
     /// Batches of `batch_size` from `0..examples`, shuffled anew each epoch, or in order if there is no seed.
+    ///
+    /// A batch has from 1 to 2²⁸ examples.
     pub fn new(examples: usize, batch_size: usize, seed: Option<u64>) -> Result<Self> {
-        if examples == 0 || batch_size == 0 {
+        if examples == 0 || !(1..=MAX_BATCH_SIZE).contains(&batch_size) {
             return Err(CoreError::invalid_config(format!(
                 "cannot make batches of {batch_size} from {examples} examples"
             )));
         }
+        let mut order = Vec::new();
+        order.try_reserve_exact(examples).map_err(|error| {
+            CoreError::oom(format!("no room for the order of {examples} examples"))
+                .with_source(error)
+        })?;
+        order.extend(0..examples);
         let mut batcher = Self {
             batch_size,
             seed,
             position: 0,
-            order: (0..examples).collect(),
+            order,
         };
         batcher.seek(0);
         Ok(batcher)

@@ -22,7 +22,7 @@ impl Schedule {
     }
 
     /// Starts at zero, and rises in a line to the peak over `steps`.
-    pub fn warmup(self, steps: usize) -> Self {
+    pub fn with_warmup(self, steps: usize) -> Self {
         Self {
             warmup_steps: steps,
             ..self
@@ -30,7 +30,7 @@ impl Schedule {
     }
 
     /// After the warm-up, falls along half a cosine to zero at `total_steps`.
-    pub fn cosine_decay(self, total_steps: usize) -> Self {
+    pub fn with_cosine_decay(self, total_steps: usize) -> Self {
         Self {
             last_step: Some(total_steps),
             ..self

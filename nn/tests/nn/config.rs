@@ -10,7 +10,7 @@ use crate::support::*;
 fn null_missing_and_harmless_keys_give_the_defaults() -> Result<()> {
     let sizes = r#""vocab_size": 9, "hidden_size": 8, "intermediate_size": 4,
         "num_hidden_layers": 1, "num_attention_heads": 2"#;
-    let with = |keys: &str| LlamaConfig::from_json(&format!("{{{sizes}, {keys}}}"));
+    let with = |keys: &str| LlamaConfig::from_json(&format!("\u{feff}{{{sizes}, {keys}}}"));
     let explicit = with(
         r#""num_key_value_heads": 2, "head_dim": 4, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
         "rope_theta": 10000, "attention_bias": false, "mlp_bias": false, "hidden_act": "silu""#,
@@ -24,6 +24,9 @@ fn null_missing_and_harmless_keys_give_the_defaults() -> Result<()> {
     ] {
         assert_eq!(with(keys)?, explicit, "{keys}");
     }
+    let unwindowed =
+        r#""model_type": "mistral", "sliding_window": null, "max_position_embeddings": 8192"#;
+    assert_eq!(with(unwindowed)?.context_length(), 8192);
     Ok(())
 }
 
@@ -48,6 +51,18 @@ fn settings_that_are_wrong_or_not_implemented_are_refused_by_name() {
         (
             json!({"rope_parameters": {"partial_rotary_factor": 0.5}}),
             "partial_rotary_factor",
+        ),
+        (
+            json!({"sliding_window": 2048, "rope_scaling": {"type": "linear", "factor": 2}}),
+            "sliding_window is 2048",
+        ),
+        (
+            json!({"model_type": "mistral", "max_position_embeddings": 8192}),
+            "sliding_window is 4096 by default",
+        ),
+        (
+            json!({"rope_parameters": {"full_attention": {"rope_theta": 7}}}),
+            "in rope_parameters, full_attention",
         ),
         (json!({"rope_interleaved": true}), "rope_interleaved"),
         (

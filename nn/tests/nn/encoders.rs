@@ -12,12 +12,11 @@ use tensorjack::observation::{
     TensorObservationData,
 };
 use tensorjack::{DType, Result, Tensor};
-use tensorjack_nn::files::read_json;
 use tensorjack_nn::{
     Bert, BertConfig, Checkpoint, Module, ResNet, ResNetConfig, WeightOptions, save_safetensors,
 };
 
-use crate::support::{assert_close, assert_refused, batch_of_one, device};
+use crate::support::{assert_close, assert_refused, batch_of_one, device, read_json};
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -148,7 +147,8 @@ fn resnets_match_transformers_at_every_module() -> Result<()> {
 
 #[test]
 fn resnet_refuses_other_channels_and_freezes_its_statistics() -> Result<()> {
-    let model = ResNet::load(data("tiny-resnet"), &device())?;
+    let mut model = ResNet::load(data("tiny-resnet"), &device())?;
+    model.set_frozen(false);
     let gray = Tensor::zeros([1, 1, 8, 8], DType::F32, &device())?;
     assert_refused(model.forward(&gray), "[batch, 3, height, width]");
     for parameter in model.parameters() {
@@ -179,6 +179,8 @@ fn settings_that_change_the_meaning_are_refused_by_name() {
         ("num_attention_heads", json!(0)),
         ("num_attention_heads", json!(5)),
         ("hidden_size", json!("12")),
+        ("num_hidden_layers", json!(u64::MAX)),
+        ("layer_norm_eps", json!(-1)),
     ] {
         assert_refused(
             BertConfig::from_json(&config_with("tiny-bert", key, &value)),
@@ -188,6 +190,7 @@ fn settings_that_change_the_meaning_are_refused_by_name() {
     for (key, value) in [
         ("layer_type", json!("preactivation")),
         ("depths", json!([1])),
+        ("depths", json!([1, u64::MAX])),
         ("depths", json!([1, 0])),
         ("hidden_sizes", json!([8, -1])),
     ] {

@@ -1,10 +1,10 @@
-//! The text reader and the atomic writer.
+//! The text reader.
 
 use std::fs;
 
 use tempfile::TempDir;
-use tensorjack::{CoreError, Result};
-use tensorjack_nn::files::{MAX_TEXT_BYTES, read_text, write_atomically};
+use tensorjack::Result;
+use tensorjack_nn::read_text;
 
 use crate::support::assert_refused;
 
@@ -39,46 +39,7 @@ fn what_is_not_text_is_refused_with_its_line() -> Result<()> {
     assert_refused(read(b"\xff\xfe\0\0a\0\0\0"), "UTF-32");
     let folder = TempDir::new()?;
     assert_refused(read_text(&folder), "found a folder");
-    fs::File::create(folder.path().join("huge"))?.set_len(MAX_TEXT_BYTES + 1)?;
+    fs::File::create(folder.path().join("huge"))?.set_len((1 << 30) + 1)?;
     assert_refused(read_text(folder.path().join("huge")), "limited to");
-    Ok(())
-}
-
-#[test]
-fn a_failed_write_leaves_the_old_file_and_nothing_else() -> Result<()> {
-    let folder = TempDir::new()?;
-    let path = folder.path().join("out");
-    write_atomically(&path, |file| Ok(file.write_all(b"old")?))?;
-    let failed = write_atomically(&path, |file| {
-        file.write_all(&[0; 100_000])?;
-        Err(CoreError::io("the disk is full"))
-    });
-    assert_refused(failed, "the disk is full");
-    assert_eq!(
-        (fs::read(&path)?, fs::read_dir(&folder)?.count()),
-        (b"old".into(), 1)
-    );
-    assert_refused(write_atomically(path.join("below"), |_| Ok(())), "below");
-    Ok(())
-}
-
-#[cfg(unix)]
-#[test]
-fn a_write_keeps_links_and_permissions() -> Result<()> {
-    use std::os::unix::fs::{PermissionsExt, symlink};
-    let folder = TempDir::new()?;
-    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
-    fs::write(&file, "old")?;
-    fs::set_permissions(&file, fs::Permissions::from_mode(0o640))?;
-    symlink(&file, &link)?;
-    write_atomically(&link, |file| Ok(file.write_all(b"new")?))?;
-    assert!(link.is_symlink());
-    assert_eq!(
-        (
-            fs::read(&file)?,
-            file.metadata()?.permissions().mode() & 0o777
-        ),
-        (b"new".into(), 0o640)
-    );
     Ok(())
 }

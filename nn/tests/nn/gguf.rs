@@ -180,3 +180,17 @@ fn damaged_headers_never_panic() {
         "the damage should be of both kinds: {ran} ran, {refused} were refused"
     );
 }
+
+#[test]
+fn attention_that_is_not_causal_is_refused() -> Result<()> {
+    let folder = TempDir::new()?;
+    let path = folder.path().join("model.gguf");
+    // Saving drops the keys under `llama.`, so the key gets its name afterwards.
+    let metadata = [("Llama.attention.causal".into(), Value::Bool(false))];
+    load(tiny_llama())?.save_gguf(&path, metadata.into())?;
+    let mut bytes = fs::read(&path)?;
+    let key = bytes.windows(6).position(|it| it == b"Llama.").unwrap();
+    bytes[key] = b'l';
+    assert_refused(load_bytes(&bytes), "llama.attention.causal is false");
+    Ok(())
+}

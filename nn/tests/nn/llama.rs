@@ -165,3 +165,21 @@ fn four_bit_formats_spare_the_output_and_rows_that_do_not_fit() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_model_within_another_is_observed_under_its_own_path() -> Result<()> {
+    let config = LlamaConfig::from_json(&config_with(&json!({"tie_word_embeddings": true})))?;
+    let model = Llama::new(config, &Builder::seeded(0, &device()).child("teacher"))?;
+    let capture = Arc::new(Capture::new(ObservationRequest::all()));
+    model.forward(&batch_of_one(&[1]).with_interceptor(capture.clone()))?;
+    let seen = capture.take().into_observations();
+    let paths: Vec<_> = seen
+        .iter_in_execution_order()
+        .map(|(path, _)| path)
+        .collect();
+    assert_eq!(
+        paths[paths.len() - 3..],
+        ["teacher.model", "teacher.lm_head", "teacher.model.logits"]
+    );
+    Ok(())
+}

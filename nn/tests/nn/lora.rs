@@ -7,8 +7,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tensorjack::quant::QuantFormat;
-use tensorjack::{DType, Result, Tensor};
-use tensorjack_nn::files::read_json;
+use tensorjack::{DType, Result, Tensor, ValidatableConfig};
 use tensorjack_nn::*;
 
 use crate::support::*;
@@ -73,6 +72,7 @@ fn effect(folder: &Path) -> Result<f32> {
 fn the_scale_follows_pefts_settings() -> Result<()> {
     for (changes, scale) in [
         (json!({}), 2.0),
+        (json!({"lora_dropout": null, "rank_pattern": null}), 2.0),
         (json!({"use_rslora": true}), 4.0),
         (
             json!({"r": 2, "rank_pattern": {"block\\.dense": 4}, "alpha_pattern": {"dense": 12, "ense": 1}}),
@@ -119,13 +119,13 @@ fn a_new_adapter_changes_nothing_then_learns_over_a_packed_base_and_is_saved() -
     let base = logits(&model);
     assert_refused(
         LoraConfig::new(2)
-            .targets(["q_proj", "proj"])
+            .with_targets(["q_proj", "proj"])
             .attach(&mut model, 0),
         "`proj` names no linear layer",
     );
     LoraConfig::new(2)
-        .alpha(3.0)
-        .targets(["q_proj", "1.mlp.down_proj"])
+        .with_alpha(3.0)
+        .with_targets(["q_proj", "1.mlp.down_proj"])
         .attach(&mut model, 0)?;
     assert_eq!(logits(&model), base);
 
@@ -154,5 +154,66 @@ fn a_new_adapter_changes_nothing_then_learns_over_a_packed_base_and_is_saved() -
     let mut fresh = Llama::load(tiny_llama(), packed, &device())?;
     load_lora(&mut fresh, folder.path())?;
     assert_eq!(logits(&fresh), logits(&model));
+    Ok(())
+}
+
+#[test]
+fn an_empty_list_of_targets_or_a_bad_dropout_is_refused() {
+    let config = LoraConfig::new(2);
+    assert_refused(
+        config.clone().with_targets([""; 0]).validate(),
+        "targets is empty",
+    );
+    assert_refused(config.with_dropout(1.0).validate(), "dropout must be");
+}
+
+#[test]
+fn a_save_that_fails_on_either_file_leaves_the_other() -> Result<()> {
+    let mut model = load(tiny_llama())?;
+    LoraConfig::new(2).attach(&mut model, 0)?;
+    let files = ["adapter_config.json", "adapter_model.safetensors"];
+    for [blocked, other] in [files, [files[1], files[0]]] {
+        let folder = TempDir::new()?;
+        fs::create_dir(folder.path().join(blocked))?;
+        fs::write(folder.path().join(other), "old")?;
+        assert_refused(save_lora(&model, &folder, "tiny"), blocked);
+        assert_eq!(fs::read(folder.path().join(other))?, b"old");
+    }
+    Ok(())
+}
+
+/// `finetune` wrote the folder, and `logits.json` is what Python's `peft` computes with it.
+#[test]
+fn an_adapter_of_version_1_loads_and_is_saved_the_same() -> Result<()> {
+    let sample = tiny_llama().with_file_name("adapter-v1");
+    let mut model = Box::new(load(tiny_llama())?);
+    load_lora(&mut model, &sample)?;
+    let (logits, last) = (
+        logits(&model),
+        read_json::<Vec<f32>>(sample.join("logits.json"))?,
+    );
+    assert_close(&logits[logits.len() - 40..], &last, "the last logits");
+    let folder = TempDir::new()?;
+    save_lora(&model, &folder, "tiny-llama")?;
+    for file in ["adapter_config.json", "adapter_model.safetensors"] {
+        assert!(
+            fs::read(sample.join(file))? == fs::read(folder.path().join(file))?,
+            "{file}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn damaged_settings_never_panic() -> Result<()> {
+    let changes = json!({"rank_pattern": {"^block.dense": 4}, "alpha_pattern": {"dense": 12}});
+    let folder = peft_folder(&changes, &PAIR);
+    let path = folder.path().join("adapter_config.json");
+    let (whole, mut refused) = (fs::read(&path)?, 0);
+    for seed in 0..500 {
+        fs::write(&path, damaged(&whole, whole.len() - 8, seed))?;
+        refused += usize::from(effect(folder.path()).is_err());
+    }
+    assert!((1..500).contains(&refused), "{refused}");
     Ok(())
 }

@@ -3,12 +3,12 @@
 use tempfile::TempDir;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{DType, Device, Quantize, Result, Tensor};
-use tensorjack_nn::{Builder, Checkpoint, Embedding, LayerNorm, Linear, Module, impl_module};
+use tensorjack_nn::*;
 
 use crate::support::*;
 
 struct Net {
-    table: Embedding,
+    table: Box<Embedding>,
     layers: Vec<Linear>,
     norm: Option<LayerNorm>,
 }
@@ -22,7 +22,7 @@ fn net(seed: u64) -> Result<Net> {
     let root = Builder::seeded(seed, &device());
     let layer = |index: usize| Linear::new(&root.child("layers").child(index), 64, 64, index == 0);
     Ok(Net {
-        table: Embedding::new(&root.child("table"), 64, 64)?,
+        table: Embedding::new(&root.child("table"), 64, 64)?.into(),
         layers: vec![layer(0)?, layer(1)?],
         norm: Some(LayerNorm::new(&root.child("norm"), 64, 1e-5)?),
     })
@@ -107,4 +107,19 @@ fn initial_values_are_distributed_as_in_pytorch() -> Result<()> {
     assert_ne!(first, second);
     assert_eq!((scale, shift), (vec![1.0; 64], vec![0.0; 64]));
     Ok(())
+}
+
+#[test]
+fn settings_that_would_give_nan_are_refused() {
+    let root = Builder::seeded(0, &device());
+    assert_refused(RmsNorm::new(&root, 4, -1.0), "eps must be");
+    assert_refused(LayerNorm::new(&root, 4, f64::NAN), "eps must be");
+    assert_refused(
+        root.parameter("w", [4], Init::Uniform(f64::INFINITY)),
+        "bound of w",
+    );
+    assert_refused(
+        root.parameter("w", [4], Init::Normal(f64::NAN)),
+        "deviation of w",
+    );
 }

@@ -8,7 +8,6 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 use tensorjack::{Device, Result, Tensor};
-use tensorjack_nn::files::read_json;
 use tensorjack_nn::{Checkpoint, Llama, WeightOptions};
 
 #[derive(Deserialize)]
@@ -126,4 +125,8 @@ pub fn damaged(original: &[u8], span: usize, seed: u64) -> Vec<u8> {
         }
     }
     bytes
+}
+
+pub fn read_json<T: serde::de::DeserializeOwned>(path: impl AsRef<Path>) -> std::io::Result<T> {
+    Ok(serde_json::from_slice(&fs::read(path)?)?)
 }

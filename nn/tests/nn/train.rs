@@ -43,11 +43,14 @@ fn optimizers_follow_pytorch_across_a_save_and_a_load() -> Result<()> {
         Ok(())
     }
     check(
-        Sgd::new().momentum(0.9).weight_decay(0.1),
+        Sgd::new().with_momentum(0.9).with_weight_decay(0.1),
         [-0.088778, -10.62094, 0.183411],
     )?;
     check(
-        AdamW::new().betas(0.8, 0.95).eps(1e-2).weight_decay(0.1),
+        AdamW::new()
+            .with_betas(0.8, 0.95)
+            .with_eps(1e-2)
+            .with_weight_decay(0.1),
         [0.588733, -2.315195, 0.13892],
     )
 }
@@ -70,7 +73,7 @@ fn bad_settings_and_foreign_state_are_refused() -> Result<()> {
     let (mut w, mut adam) = (weight(&[1.0], DType::F32), AdamW::new());
     assert_refused(descend(&mut w, &mut adam, 1, f64::NAN), "learning rate");
     assert_refused(
-        descend(&mut w, &mut AdamW::new().betas(0.9, 1.0), 1, 0.1),
+        descend(&mut w, &mut AdamW::new().with_betas(0.9, 1.0), 1, 0.1),
         "betas",
     );
     descend(&mut w, &mut adam, 1, 0.1)?;
@@ -119,7 +122,7 @@ fn gradients_accumulate_for_what_is_not_frozen_and_leave_the_model_untracked() -
 
 #[test]
 fn the_schedule_rises_in_a_line_and_falls_along_a_cosine() {
-    let schedule = Schedule::new(2.0).warmup(2).cosine_decay(5);
+    let schedule = Schedule::new(2.0).with_warmup(2).with_cosine_decay(5);
     assert_close(
         &[0, 1, 2, 3, 4, 5, 9].map(|step| schedule.rate(step) as f32),
         &[0.0, 1.0, 2.0, 1.5, 0.5, 0.0, 0.0],
@@ -150,6 +153,8 @@ fn each_epoch_has_every_example_in_a_new_order_that_a_seek_finds_again() -> Resu
     );
     assert_eq!(take(&mut Batcher::new(3, 2, None)?, 2), [0, 1, 2, 0]);
     assert_refused(Batcher::new(0, 2, None), "from 0 examples");
+    assert_refused(Batcher::new(usize::MAX, 2, None), "no room");
+    assert_refused(Batcher::new(2, usize::MAX, None), "cannot make batches");
     Ok(())
 }
 

@@ -18,7 +18,13 @@ const TIMED_RUNS: usize = 3;
 #[derive(clap::Args)]
 pub struct Args {
     /// Time single ops in f32 instead of a model: all of them, or those whose names contain TEXT
-    #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "")]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        num_args = 0..=1,
+        default_missing_value = "",
+        conflicts_with_all = ["model", "weights", "prompt_tokens", "new_tokens", "exact_activations"]
+    )]
     ops: Option<String>,
     /// Time one pass over this many tokens, with logits for the last only
     #[arg(long, value_name = "N", default_value = "512")]

@@ -120,9 +120,9 @@ impl Args {
             name => vec![name],
         });
         LoraConfig::new(self.rank)
-            .alpha(self.alpha())
-            .dropout(self.dropout)
-            .targets(targets)
+            .with_alpha(self.alpha())
+            .with_dropout(self.dropout)
+            .with_targets(targets)
     }
 
     fn alpha(&self) -> f64 {
@@ -130,9 +130,9 @@ impl Args {
     }
 
     pub fn schedule(&self) -> Schedule {
-        let schedule = Schedule::new(self.lr).warmup(self.warmup);
+        let schedule = Schedule::new(self.lr).with_warmup(self.warmup);
         if self.cosine {
-            schedule.cosine_decay(self.steps)
+            schedule.with_cosine_decay(self.steps)
         } else {
             schedule
         }

@@ -3,6 +3,8 @@
 mod args;
 mod checkpoint;
 mod data;
+mod example;
+mod record;
 
 use std::fs;
 use std::time::Instant;
@@ -16,7 +18,8 @@ use tensorjack_nn::{eval_mode, load_lora, save_lora, train_mode};
 use crate::{Outcome, output};
 pub use args::Args;
 use checkpoint::{Progress, fingerprint};
-use data::{Batch, Data, Example};
+use data::Data;
+use example::{Batch, Example};
 
 const DEFAULT_CONTEXT: usize = 256;
 
@@ -114,7 +117,7 @@ impl<'a> Run<'a> {
             fingerprint(pairs.flat_map(|(&id, target)| [id, target.unwrap_or(u32::MAX)])),
         );
         settings.insert("model".into(), model_fingerprint(&model)?);
-        let optimizer = AdamW::new().weight_decay(args.weight_decay);
+        let optimizer = AdamW::new().with_weight_decay(args.weight_decay);
         Ok(Self {
             args,
             model,
