@@ -3,6 +3,7 @@
 mod backend;
 mod commands;
 mod destination;
+mod guard;
 mod hub;
 mod json;
 mod model;

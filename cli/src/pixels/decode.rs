@@ -8,13 +8,15 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, Limits, RgbImage};
 use libjpeg_turbo_rs::{Decoder, PixelFormat};
 
+use crate::guard::guarded;
+
 /// More than any camera makes.
 const MAX_PIXELS: u64 = 1 << 28;
 
 /// Decodes a JPEG or a PNG, turned upright and without its alpha channel.
 pub(super) fn decode(bytes: &[u8]) -> Result<RgbImage> {
     let (image, orientation) = match bytes {
-        [0xff, 0xd8, ..] => jpeg(bytes).context("bad JPEG")?,
+        [0xff, 0xd8, ..] => guarded(|| jpeg(bytes)).context("bad JPEG")?,
         [0x89, b'P', b'N', b'G', ..] => png(bytes).context("bad PNG")?,
         _ if bytes.starts_with(b"version https://git-lfs") => {
             bail!("this is a Git LFS pointer, not the file; run `git lfs pull`")

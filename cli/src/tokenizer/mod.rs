@@ -7,13 +7,13 @@ mod splitting;
 mod stream;
 mod to_gguf;
 
-use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::guard::guarded;
 use crate::json::read_json;
 pub use stream::TextStream;
 
@@ -118,22 +118,6 @@ fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-/// Calls the library, which panics on some malformed tokenizers, when it reads or when it uses them.
-fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
-    // The hook would print the panic beside our message.
-    let hook = panic::take_hook();
-    panic::set_hook(Box::new(|_| {}));
-    let result = panic::catch_unwind(AssertUnwindSafe(call));
-    panic::set_hook(hook);
-    match result {
-        Ok(result) => result.map_err(|error| anyhow!("{error}")),
-        Err(panic) => match panic.downcast_ref::<String>() {
-            Some(message) => bail!("it is malformed: {message}"),
-            None => bail!("it is malformed"),
-        },
-    }
-}
-
 /// A key that may be missing, null, a number or a list. A negative number also means none.
 fn token_ids(json: &Value, key: &str) -> Result<Vec<u32>> {
     let value = &json[key];
@@ -152,7 +136,7 @@ fn token_ids(json: &Value, key: &str) -> Result<Vec<u32>> {
 
 /// From a value rather than from text, where the library stumbles over a key that it does not know.
 fn parse(json: &Value) -> Result<tokenizers::Tokenizer> {
-    let mut tokenizer = guarded(|| Ok(tokenizers::Tokenizer::deserialize(json)?))?;
+    let mut tokenizer = guarded(|| tokenizers::Tokenizer::deserialize(json))?;
     // These are left over from training, and would silently cut or pad a prompt.
     tokenizer
         .with_padding(None)

@@ -259,6 +259,10 @@ fn observe_refuses_bad_input_and_spares_the_model() {
     for (bytes, cause) in [
         (&b"GIF89a"[..], "image.jpg: it is not a JPEG or a PNG"),
         (&jpeg[..jpeg.len() - 200], "image.jpg: bad JPEG"),
+        (
+            include_bytes!("data/images/damaged.jpg"),
+            "image.jpg: bad JPEG",
+        ),
         (&png[..png.len() - 60], "image.jpg: bad PNG"),
     ] {
         fs::write(&image, bytes).unwrap();
