@@ -7,7 +7,8 @@ use tensorjack::backend::{
     Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Provider, Support,
 };
 use tensorjack::op::{
-    CopyOp, ElementwiseOp, IndexOp, Op, Primitive, ProductOp, QuantizedOp, TransformerOp, VisionOp,
+    CopyOp, ElementwiseOp, IndexOp, Op, Primitive, ProductOp, QuantizedOp, ReductionOp,
+    TransformerOp, VisionOp,
 };
 use tensorjack::{CoreError, DType, HostBytes, Layout, Result, Spec};
 
@@ -97,6 +98,9 @@ fn is_native(op: &Op, inputs: &[Operand]) -> bool {
         Op::Index(IndexOp::IndexSelect { .. }) => true,
         Op::Index(IndexOp::Embedding { .. }) => true,
         Op::Elementwise(ElementwiseOp::WithScalar { .. }) => true,
+        Op::Reduction(ReductionOp::Over { kind, dims }) => {
+            reduce::as_primitive(*kind, dims).is_some()
+        }
         Op::Elementwise(op) => single() && elementwise::is_fused(*op),
         Op::Transformer(TransformerOp::Softmax { dim } | TransformerOp::LogSoftmax { dim }) => {
             single() && inputs[0].shape()[dim + 1..].iter().all(|&size| size == 1)
@@ -179,7 +183,9 @@ impl Backend for Cpu {
             Primitive::Binary(op) => elementwise::binary(self, op, inputs, output),
             Primitive::Compare(op) => elementwise::compare(self, op, inputs, output),
             Primitive::Select => elementwise::select(self, inputs, output),
-            Primitive::Reduce { op, dim } => reduce::reduce(self, op, &inputs[0], dim, output),
+            Primitive::Reduce { op, dim } => {
+                reduce::reduce(self, op, &inputs[0], dim..dim + 1, output)
+            }
             Primitive::Scan { dim } => reduce::scan(self, &inputs[0], dim, output),
             Primitive::ArgReduce { op, dim } => {
                 order::arg_reduce(self, op, &inputs[0], dim, output)
@@ -225,6 +231,11 @@ impl Backend for Cpu {
                 reversed,
             }) => elementwise::with_scalar(self, op, value, reversed, inputs, output),
             Op::Elementwise(op) => elementwise::fused(self, op, inputs, output),
+            Op::Reduction(ReductionOp::Over { kind, ref dims })
+                if let Some((op, dims)) = reduce::as_primitive(kind, dims) =>
+            {
+                reduce::reduce(self, op, &inputs[0], dims, output)
+            }
             Op::Product(ProductOp::Linear) => product::linear(self, inputs, output),
             Op::Transformer(TransformerOp::Softmax { dim }) => {
                 rows::softmax(self, &inputs[0], dim, false, output)

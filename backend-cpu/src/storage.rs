@@ -3,10 +3,11 @@
 use std::ops::Deref;
 
 use candle_core::{CpuStorage, StorageRef};
-use tensorjack::HostBytes;
 use tensorjack::backend::{Buffer, Operand, Reservation};
+use tensorjack::{HostBytes, Layout};
 
 use crate::convert::Wide;
+use crate::input::Walk;
 use crate::memory::Block;
 
 pub(crate) struct Storage {
@@ -40,17 +41,22 @@ impl Storage {
         }
     }
 
-    /// The elements of a contiguous operand that is stored as `W`, unless they need candle's lock.
-    #[inline]
-    pub(crate) fn plain<W: Wide>(operand: &Operand) -> Option<&[W]> {
-        let layout = Some(operand.layout())
-            .filter(|layout| operand.dtype() == W::DTYPE && layout.is_contiguous())?;
+    /// The elements of an operand that is stored as `W`, unless they need candle's lock. They must
+    /// be contiguous, or one contiguous part over and over, which is then what this gives.
+    #[inline(always)]
+    pub(crate) fn repeated_part<W: Wide>(operand: &Operand) -> Option<&[W]> {
+        let layout = Some(operand.layout()).filter(|_| operand.dtype() == W::DTYPE)?;
+        let len = if layout.is_contiguous() {
+            layout.numel()
+        } else {
+            period(layout)?
+        };
         let Bytes::Plain(bytes) = operand.buffer().get::<Self>().ok()?.bytes() else {
             return None;
         };
         bytemuck::cast_slice(bytes)
             .get(layout.offset()..)?
-            .get(..layout.numel())
+            .get(..len)
     }
 
     /// The operand's own bytes, if a result may be written over them.
@@ -61,6 +67,14 @@ impl Storage {
             Data::Owned(block) => block.get_mut().get_mut(..len),
             _ => None,
         }
+    }
+}
+
+/// The length of the contiguous part that a broadcast layout repeats, if it is that simple.
+fn period(layout: &Layout) -> Option<usize> {
+    match *Walk::new(layout.dims(), 0).dims() {
+        [(len, 1), (_, 0)] => Some(len),
+        _ => None,
     }
 }
 

@@ -134,19 +134,23 @@ impl Device {
     /// Checks that a buffer of `bytes` of `dtype` can exist here.
     #[inline]
     pub(crate) fn check_holds(&self, op: &str, dtype: DType, bytes: usize) -> Result<()> {
+        if self.supports_dtype(dtype) && bytes as u64 <= self.info().max_buffer_bytes() {
+            return Ok(());
+        }
+        Err(self.refusal(op, dtype, bytes))
+    }
+
+    #[cold]
+    fn refusal(&self, op: &str, dtype: DType, bytes: usize) -> CoreError {
         if !self.supports_dtype(dtype) {
-            return Err(CoreError::unsupported(op, dtype, self.to_string()));
+            return CoreError::unsupported(op, dtype, self.to_string());
         }
-        let (requested, limit) = (bytes as u64, self.info().max_buffer_bytes());
-        if requested > limit {
-            return Err(CoreError::BufferTooLarge {
-                op: op.into(),
-                requested,
-                limit,
-                device: self.to_string(),
-            });
+        CoreError::BufferTooLarge {
+            op: op.into(),
+            requested: bytes as u64,
+            limit: self.info().max_buffer_bytes(),
+            device: self.to_string(),
         }
-        Ok(())
     }
 }
 

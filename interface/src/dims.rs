@@ -11,7 +11,7 @@ const INLINE: usize = 4;
 /// every op does several times.
 #[derive(Clone)]
 pub(crate) enum Dims {
-    Inline(u8, [usize; INLINE]),
+    Inline(usize, [usize; INLINE]),
     Heap(Vec<usize>),
 }
 
@@ -20,7 +20,7 @@ impl Dims {
     pub(crate) fn from_slice(values: &[usize]) -> Self {
         let at = |position: usize| values.get(position).copied().unwrap_or(0);
         match values.len() {
-            len @ 0..=INLINE => Self::Inline(len as u8, [at(0), at(1), at(2), at(3)]),
+            len @ 0..=INLINE => Self::Inline(len, [at(0), at(1), at(2), at(3)]),
             _ => Self::Heap(values.into()),
         }
     }
@@ -28,8 +28,8 @@ impl Dims {
     #[inline]
     pub(crate) fn push(&mut self, value: usize) {
         match self {
-            Self::Inline(len, values) if usize::from(*len) < INLINE => {
-                values[usize::from(*len)] = value;
+            Self::Inline(len, values) if *len < INLINE => {
+                values[*len] = value;
                 *len += 1;
             }
             Self::Inline(_, values) => *self = Self::Heap([&values[..], &[value]].concat()),
@@ -51,7 +51,7 @@ impl Deref for Dims {
     #[inline]
     fn deref(&self) -> &[usize] {
         match self {
-            Self::Inline(len, values) => &values[..usize::from(*len).min(INLINE)],
+            Self::Inline(len, values) => &values[..(*len).min(INLINE)],
             Self::Heap(values) => values,
         }
     }
@@ -61,7 +61,7 @@ impl DerefMut for Dims {
     #[inline]
     fn deref_mut(&mut self) -> &mut [usize] {
         match self {
-            Self::Inline(len, values) => &mut values[..usize::from(*len).min(INLINE)],
+            Self::Inline(len, values) => &mut values[..(*len).min(INLINE)],
             Self::Heap(values) => values,
         }
     }

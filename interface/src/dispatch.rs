@@ -4,38 +4,60 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::backend::{Buffer, Operand, Support};
 use crate::error::require;
-use crate::op::{Op, Primitive, ReduceOp, TransformerOp, ViewOp};
-use crate::shape::with_size;
+use crate::one_or_more::OneOrMore;
+use crate::op::{BinaryOp, Op, Primitive, ReduceOp, TransformerOp, ViewOp};
+use crate::shape::{same_shape, with_size};
 use crate::{CoreError, Device, Layout, Result, Spec, Tensor, decompose, infer, intercept};
 
-pub(crate) type Results = SmallVec<[Tensor; 1]>;
+pub(crate) type Results = OneOrMore<Tensor>;
 type Operands = SmallVec<[Operand; 3]>;
 
 /// Runs `op` on tensors that stay as they are.
 pub(crate) fn run(op: &Op, device: &Device, inputs: &[&Tensor]) -> Result<Results> {
     let _span = span(op, device);
-    let intercepted = check_devices(op, device, inputs.iter().copied())?;
-    let checked = |operands: &mut [Operand]| {
-        let outputs = infer::outputs(op, operands)?;
-        if !intercepted {
-            return execute(op, device, operands, &outputs);
-        }
+    if check_devices(op, device, inputs.iter().copied())? {
         let mut inputs: Vec<_> = inputs.iter().copied().cloned().collect();
-        Ok(intercept::run(op, device, &mut inputs, &outputs)?.into())
-    };
-    match *inputs {
-        [x] => checked(&mut [x.operand.clone()]),
-        [a, b] => checked(&mut [a.operand.clone(), b.operand.clone()]),
-        _ => checked(
-            &mut inputs
-                .iter()
-                .map(|input| input.operand.clone())
-                .collect::<Operands>(),
+        return run_intercepted(op, device, &mut inputs);
+    }
+    let operand = |input: &&Tensor| input.operand.clone();
+    match inputs {
+        [x] => run_plain(op, device, &mut [operand(x)]),
+        [a, b] => run_plain(op, device, &mut [operand(a), operand(b)]),
+        _ => run_plain(
+            op,
+            device,
+            &mut inputs.iter().map(operand).collect::<Operands>(),
         ),
+    }
+}
+
+/// As [`run`], for a binary primitive.
+///
+/// With operands of one shape, the result is like them and nothing is broadcast. Skipping those
+/// steps takes a third off the time of an op on a small tensor.
+pub(crate) fn run_binary(binary: BinaryOp, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let (op, device, layout) = (&Primitive::Binary(binary).into(), &a.device, a.layout());
+    let is_plain = layout.is_dense()
+        && layout.numel() > 0
+        && same_shape(a.shape(), b.shape())
+        && a.dtype() == b.dtype()
+        && infer::takes_pair_of(binary, a.dtype())
+        && matches!(check_devices(op, device, [a, b].into_iter()), Ok(false));
+    if !is_plain {
+        return run(op, device, &[a, b]).map(Results::into_first);
+    }
+    let (_span, operands) = (
+        span(op, device),
+        &mut [a.operand.clone(), b.operand.clone()],
+    );
+    let outputs = &[a.spec()];
+    match run_native(op, device, operands, outputs)? {
+        Some(buffers) => Ok(adopt(buffers, operands, outputs, device).into_first()),
+        None => Err(declined(op, device)),
     }
 }
 
@@ -43,13 +65,23 @@ pub(crate) fn run(op: &Op, device: &Device, inputs: &[&Tensor]) -> Result<Result
 pub(crate) fn run_lent(op: &Op, device: &Device, inputs: &mut [Tensor]) -> Result<Results> {
     let _span = span(op, device);
     if check_devices(op, device, inputs.iter())? {
-        let outputs = lend(inputs, |operands| infer::outputs(op, operands))?;
-        return Ok(intercept::run(op, device, inputs, &outputs)?.into());
+        return run_intercepted(op, device, inputs);
     }
-    lend(inputs, |operands| {
-        let outputs = infer::outputs(op, operands)?;
-        execute(op, device, operands, &outputs)
-    })
+    lend(inputs, |operands| run_plain(op, device, operands))
+}
+
+fn run_intercepted(op: &Op, device: &Device, inputs: &mut [Tensor]) -> Result<Results> {
+    let outputs = lend(inputs, |operands| infer::outputs(op, operands))?;
+    intercept::run(op, device, inputs, &outputs).map(Results::More)
+}
+
+#[inline]
+fn run_plain(op: &Op, device: &Device, operands: &mut [Operand]) -> Result<Results> {
+    // Matched by reference, so that the specs are not moved.
+    match &infer::outputs(op, operands) {
+        Ok(outputs) => execute(op, device, operands, outputs),
+        Err(error) => Err(error.clone()),
+    }
 }
 
 /// Runs a valid op that has passed its interceptors.
@@ -60,12 +92,12 @@ pub(crate) fn execute_lent(
     outputs: &[Spec],
 ) -> Result<Results> {
     if let (Op::ToDevice, [x]) = (op, &*inputs) {
-        return Ok(smallvec![transfer(x, device)?]);
+        return Ok(Results::One(transfer(x, device)?));
     }
     lend(inputs, |operands| execute(op, device, operands, outputs))
 }
 
-#[inline]
+#[inline(always)]
 fn span(op: &Op, device: &Device) -> tracing::span::EnteredSpan {
     tracing::trace_span!("op", name = op.name(), %device).entered()
 }
@@ -127,53 +159,87 @@ fn execute(
 ) -> Result<Results> {
     let named = |error: CoreError| error.within(op.name());
     if let Op::View(view) = op {
-        return Ok(Results::from_buf([run_view(
-            view,
-            &operands[0],
-            &outputs[0],
-            device,
-        )
-        .map_err(named)?]));
+        return run_view(view, &operands[0], &outputs[0], device)
+            .map(Results::One)
+            .map_err(named);
     }
+    let mut is_empty = operands.iter().any(|operand| operand.numel() == 0);
     for output in outputs {
+        let bytes = output.byte_len();
         device
-            .check_holds("", output.dtype(), output.byte_len())
+            .check_holds("", output.dtype(), bytes)
             .map_err(named)?;
+        is_empty |= bytes == 0;
     }
-    if !has_empty(operands, outputs) {
+    if !is_empty {
         let as_given = broadcast_operands(op, operands, outputs);
-        if let Some(mut buffers) = run_native(op, device, operands, outputs)? {
-            return Ok(match outputs {
-                [output] => {
-                    Results::from_buf([Tensor::dense(buffers.swap_remove(0), output, device)])
-                }
-                _ => buffers
-                    .into_iter()
-                    .zip(outputs)
-                    .map(|(buffer, output)| Tensor::dense(buffer, output, device))
-                    .collect(),
-            });
+        if let Some(buffers) = run_native(op, device, operands, outputs)? {
+            return Ok(adopt(buffers, operands, outputs, device));
         }
         // A decomposition would widen a broadcast operand at its full size.
         for (position, layout) in as_given {
             operands[position].layout = layout;
         }
-    } else if outputs.iter().all(|output| output.numel() == 0) {
-        return Ok(outputs
-            .iter()
-            .map(|output| Tensor::dense(Buffer::NONE, output, device))
-            .collect());
+    }
+    execute_without_kernel(op, device, operands, outputs)
+}
+
+/// Makes a kernel's buffers into tensors.
+#[inline(always)]
+fn adopt(
+    mut buffers: Vec<Buffer>,
+    operands: &[Operand],
+    outputs: &[Spec],
+    device: &Device,
+) -> Results {
+    let [output] = outputs else {
+        let tensors = buffers.into_iter().zip(outputs);
+        return Results::More(
+            tensors
+                .map(|(buffer, output)| Tensor::dense(buffer, output, device))
+                .collect(),
+        );
+    };
+    let layout = match operands.first().map(Operand::layout) {
+        Some(first) if first.is_dense() && same_shape(first.shape(), output.shape()) => {
+            first.clone()
+        }
+        _ => Layout::dense(output.shape()),
+    };
+    let operand = Operand::new(buffers.swap_remove(0), layout, output.dtype());
+    Results::One(Tensor::from_operand(operand, device))
+}
+
+/// Runs an op that was declined, or that has an empty operand or result.
+#[inline(never)]
+fn execute_without_kernel(
+    op: &Op,
+    device: &Device,
+    operands: &[Operand],
+    outputs: &[Spec],
+) -> Result<Results> {
+    if outputs.iter().all(|output| output.numel() == 0) {
+        let empty = |output| Tensor::dense(Buffer::NONE, output, device);
+        return Ok(Results::More(outputs.iter().map(empty).collect()));
     }
     let inputs: Vec<_> = operands
         .iter()
         .map(|operand| Tensor::from_operand(operand.clone(), device))
         .collect();
     match op {
+        Op::Primitive(_) if !has_empty(operands, outputs) => Err(declined(op, device)),
         Op::Primitive(primitive) => {
-            Ok(smallvec![run_on_empty(primitive, &inputs[0], &outputs[0])?])
+            run_on_empty(primitive, &inputs[0], &outputs[0]).map(Results::One)
         }
-        _ => Ok(decompose::run(op, &device.without_interceptors(), &inputs, outputs)?.into()),
+        _ => {
+            decompose::run(op, &device.without_interceptors(), &inputs, outputs).map(Results::More)
+        }
     }
+}
+
+#[cold]
+fn declined(op: &Op, device: &Device) -> CoreError {
+    CoreError::not_implemented(format!("{device} declined the primitive {}", op.name()))
 }
 
 pub(crate) fn is_declined(op: &Op, device: &Device, inputs: &[Tensor], outputs: &[Spec]) -> bool {
@@ -234,6 +300,7 @@ enum Runner<'a> {
     Custom(&'a dyn crate::op::CustomOp),
 }
 
+#[inline(always)]
 fn route<'a>(op: &'a Op, device: &Device, operands: &[Operand]) -> (Support, Runner<'a>) {
     let backend = &**device.backend();
     let support = match op {
@@ -249,7 +316,8 @@ fn route<'a>(op: &'a Op, device: &Device, operands: &[Operand]) -> (Support, Run
     (support, Runner::Backend)
 }
 
-/// Runs the op as a kernel, or gives `None` if it must be decomposed. The buffers stay in `operands`.
+/// Runs the op as a kernel, or gives `None` if it is declined. The buffers stay in `operands`.
+#[inline(always)]
 fn run_native(
     op: &Op,
     device: &Device,
@@ -269,31 +337,9 @@ fn run_native(
         }
     };
     let buffers = match support {
-        Support::Declined if op.is_composite() => return Ok(None),
-        Support::Declined => {
-            return Err(CoreError::not_implemented(format!(
-                "{device} declined the primitive {}",
-                op.name()
-            )));
-        }
+        Support::Declined => return Ok(None),
         Support::Dense if !operands.iter().all(|operand| operand.layout.is_dense()) => {
-            let mut originals = Vec::new();
-            let copied = operands
-                .iter_mut()
-                .enumerate()
-                .try_for_each(|(position, operand)| {
-                    if !operand.layout.is_dense() {
-                        let copy =
-                            dense_copy(operand, device).map_err(|error| error.within(op.name()))?;
-                        originals.push((position, core::mem::replace(operand, copy)));
-                    }
-                    Ok(())
-                });
-            let buffers = copied.and_then(|()| launch(operands));
-            for (position, original) in originals {
-                operands[position] = original;
-            }
-            buffers?
+            with_dense_copies(op, device, operands, &launch)?
         }
         Support::Dense | Support::Strided => launch(operands)?,
     };
@@ -307,13 +353,39 @@ fn run_native(
     Ok(Some(buffers))
 }
 
+/// Calls `launch` with a dense copy in place of each operand that is not dense.
+#[inline(never)]
+fn with_dense_copies(
+    op: &Op,
+    device: &Device,
+    operands: &mut [Operand],
+    launch: &dyn Fn(&mut [Operand]) -> Result<Vec<Buffer>>,
+) -> Result<Vec<Buffer>> {
+    let mut originals = Vec::new();
+    let copied = operands
+        .iter_mut()
+        .enumerate()
+        .try_for_each(|(position, operand)| {
+            if !operand.layout.is_dense() {
+                let copy = dense_copy(operand, device).map_err(|error| error.within(op.name()))?;
+                originals.push((position, core::mem::replace(operand, copy)));
+            }
+            Ok(())
+        });
+    let buffers = copied.and_then(|()| launch(operands));
+    for (position, original) in originals {
+        operands[position] = original;
+    }
+    buffers
+}
+
 /// A row-major copy from offset 0, which no interceptor sees.
 pub(crate) fn dense_copy(operand: &Operand, device: &Device) -> Result<Operand> {
     let mut input = [operand.clone()];
     let output = [Spec::new(operand.shape(), operand.dtype)];
     Ok(
         execute(&Primitive::Copy.into(), device, &mut input, &output)?
-            .swap_remove(0)
+            .into_first()
             .operand,
     )
 }
@@ -326,7 +398,7 @@ fn broadcast_operands(op: &Op, operands: &mut [Operand], outputs: &[Spec]) -> Ve
     let mut expand = |operands: &mut [Operand], positions: Range<usize>, shape: &[usize]| {
         for position in positions {
             let layout = &mut operands[position].layout;
-            if !layout.shape().iter().eq(shape) {
+            if !same_shape(layout.shape(), shape) {
                 let expanded = layout.expanded(shape);
                 former.push((position, core::mem::replace(layout, expanded)));
             }
@@ -335,7 +407,9 @@ fn broadcast_operands(op: &Op, operands: &mut [Operand], outputs: &[Spec]) -> Ve
     let count = operands.len();
     match op {
         Op::Primitive(Primitive::Binary(_) | Primitive::Compare(_) | Primitive::Select)
-        | Op::Elementwise(_) => {
+        | Op::Elementwise(_)
+            if operands.iter().any(|x| !same_shape(x.shape(), shape)) =>
+        {
             expand(operands, 0..count, shape);
         }
         Op::Primitive(Primitive::Matmul { .. }) => {

@@ -145,6 +145,7 @@ impl CoreError {
     }
 
     /// The op named `op` does not take what it was given.
+    #[cold]
     pub fn invalid_argument(op: impl Into<String>, message: impl Into<String>) -> Self {
         Self::InvalidArgument {
             op: op.into(),

@@ -44,6 +44,7 @@ mod error;
 mod host;
 mod infer;
 mod layout;
+mod one_or_more;
 mod scalar;
 mod select;
 mod shape;

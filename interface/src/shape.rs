@@ -2,7 +2,7 @@
 
 pub(crate) use crate::dims::Dims;
 use crate::error::require;
-use crate::{DType, Result};
+use crate::{DType, Layout, Result};
 
 /// The most dims that a tensor can have.
 pub const MAX_RANK: usize = 16;
@@ -48,6 +48,19 @@ pub(crate) fn resolve_dim(op: &str, dim: impl Dim, rank: usize) -> Result<usize>
         "dim {dim} is out of range for rank {rank}"
     );
     Ok(resolved as usize)
+}
+
+#[inline]
+pub(crate) fn numel(shape: &[usize]) -> usize {
+    shape
+        .iter()
+        .fold(1, |count, &size| count.saturating_mul(size))
+}
+
+/// Quicker than `==`, which calls `memcmp`.
+#[inline]
+pub(crate) fn same_shape(a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
 }
 
 /// The number of elements, if the shape is within the limits.
@@ -121,6 +134,14 @@ impl Spec {
         }
     }
 
+    #[inline]
+    pub(crate) fn of(layout: &Layout, dtype: DType) -> Self {
+        Self {
+            shape: layout.sizes().clone(),
+            dtype,
+        }
+    }
+
     /// The size of each dim.
     #[inline]
     pub fn shape(&self) -> &[usize] {
@@ -136,9 +157,7 @@ impl Spec {
     /// The number of elements.
     #[inline]
     pub fn numel(&self) -> usize {
-        self.shape
-            .iter()
-            .fold(1, |count, &size| count.saturating_mul(size))
+        numel(&self.shape)
     }
 
     /// The bytes that the elements take when dense.

@@ -2,6 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::Level;
+use smallvec::{SmallVec, smallvec};
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::{BinaryOp, CompareOp, ElementwiseOp, UnaryOp};
 use tensorjack::{DType, Result, Scalar, Spec};
@@ -9,7 +10,7 @@ use tensorjack::{DType, Result, Scalar, Spec};
 use super::arithmetic::{self, Arithmetic, maximum, minimum, vectorized};
 use super::copy::untransposed;
 use super::vector::splat;
-use super::{STRIP, TASK, math};
+use super::{STRIP, TASK, math, task_len};
 use crate::backend::Cpu;
 use crate::convert::{Wide, each, with_bits, with_wide};
 use crate::input::{Input, Scratch};
@@ -19,6 +20,9 @@ use crate::storage::Storage;
 
 /// Computes a strip of the result from the same strip of the first operand and of the second, if any.
 type Function<'a, W> = &'a (dyn Fn(&[W], &[W], &mut [W]) + Sync);
+
+/// The shortest repeated row that is worth a call of the function for each repeat.
+const LEAST_ROW: usize = 64;
 
 /// Calls `work(scratch, start, len, out)` on each strip of `out`, which holds `dtype`.
 #[inline]
@@ -42,25 +46,51 @@ fn strips(
 }
 
 /// Maps one or two operands of the result's dtype, in the first one's buffer if that is free.
+#[inline]
 fn map<W: Wide>(
     cpu: &Cpu,
     inputs: &mut [Operand],
     output: &Spec,
     function: Function<'_, W>,
 ) -> Result<Buffer> {
-    // For small plain operands, setting up strips would cost more than the arithmetic.
-    if output.numel() <= STRIP
-        && inputs[0].buffer().is_shared()
-        && let (Some(a), Some(b)) = (
-            Storage::plain(&inputs[0]),
-            inputs.get(1).map_or(Some(&[][..]), Storage::plain),
-        )
+    if inputs[0].buffer().is_shared()
+        && let Some(a) = Storage::repeated_part(&inputs[0])
+        && let Some(b) = inputs.get(1).map_or(Some(a), Storage::repeated_part)
+        && a.len() == inputs[0].layout().numel()
+        && (b.len() == a.len() || b.len() >= LEAST_ROW)
     {
         return cpu.filled(size_of_val(a), |out| {
-            function(a, b, cast_slice_mut(out));
-            Ok(())
+            map_slices(a, b, cast_slice_mut(out), function)
         });
     }
+    map_strips(cpu, inputs, output, function)
+}
+
+/// Maps operands that need no gathering or widening. `b` repeats to the length of `a`.
+#[inline]
+fn map_slices<W: Wide>(a: &[W], b: &[W], out: &mut [W], function: Function<'_, W>) -> Result<()> {
+    if b.len() == a.len() && a.len() <= TASK {
+        function(a, b, out);
+        return Ok(());
+    }
+    parallel::chunks(out, task_len(a.len()), |(), mut start, mut chunk| {
+        let mut column = start % b.len();
+        while !chunk.is_empty() {
+            let len = chunk.len().min(b.len() - column);
+            let (out, rest) = chunk.split_at_mut(len);
+            function(&a[start..][..len], &b[column..][..len], out);
+            (start, column, chunk) = (start + len, 0, rest);
+        }
+        Ok(())
+    })
+}
+
+fn map_strips<W: Wide>(
+    cpu: &Cpu,
+    inputs: &mut [Operand],
+    output: &Spec,
+    function: Function<'_, W>,
+) -> Result<Buffer> {
     let (level, dtype, (first, second)) = (cpu.level, output.dtype(), inputs.split_at_mut(1));
     let second = second
         .first()
@@ -124,11 +154,13 @@ pub(crate) fn with_scalar(
     };
     let squares = op == BinaryOp::Pow && !reversed && value.to_f64() == 2.0;
     with_wide!(output.dtype(), W => {
-        let constant = vec![W::from_scalar(value); output.numel().min(STRIP)];
-        map(cpu, inputs, output, &|x, _, out| match (squares, reversed) {
-            (true, _) => W::binary(cpu.level, BinaryOp::Mul, x, x, out),
-            (_, true) => W::binary(cpu.level, op, &constant, x, out),
-            (_, false) => W::binary(cpu.level, op, x, &constant, out),
+        let constant: SmallVec<[W; 8]> = smallvec![W::from_scalar(value); output.numel().min(STRIP)];
+        map(cpu, inputs, output, &|x: &[W], _, out| for (x, out) in x.chunks(STRIP).zip(out.chunks_mut(STRIP)) {
+            match (squares, reversed) {
+                (true, _) => W::binary(cpu.level, BinaryOp::Mul, x, x, out),
+                (_, true) => W::binary(cpu.level, op, &constant, x, out),
+                (_, false) => W::binary(cpu.level, op, x, &constant, out),
+            }
         })
     })
 }

@@ -34,3 +34,8 @@ fn around(shape: &[usize], dim: usize) -> [usize; 3] {
 fn rows_a_task(len: usize) -> usize {
     TASK.div_ceil(len)
 }
+
+/// The elements in a task of a pass over `total`. Memory streams fastest in long runs.
+fn task_len(total: usize) -> usize {
+    TASK * (total / (8 * TASK * crate::parallel::threads())).clamp(1, 16)
+}

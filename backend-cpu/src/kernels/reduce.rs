@@ -1,10 +1,13 @@
 //! Reductions and running sums along one dim.
 
+use std::cell::Cell;
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
-use tensorjack::op::ReduceOp;
+use tensorjack::op::{ReduceOp, Reduction};
 use tensorjack::{DType, Result, Spec};
 
 use super::arithmetic::{maximum, minimum};
@@ -97,13 +100,23 @@ macro_rules! for_each_op {
     };
 }
 
+/// As [`combine_lanes`], except that a maximum or a minimum may drop NaN.
 #[inline(always)]
-fn combine_lanes<S: Simd>(op: ReduceOp, a: S::f32s, b: S::f32s) -> S::f32s {
+fn combine_numbers<S: Simd>(op: ReduceOp, a: S::f32s, b: S::f32s) -> S::f32s {
     match op {
         ReduceOp::Sum => a + b,
         ReduceOp::Prod => a * b,
-        ReduceOp::Max => (a.is_nan() | b.is_nan()).select(a + b, a.max(b)),
-        ReduceOp::Min => (a.is_nan() | b.is_nan()).select(a + b, a.min(b)),
+        ReduceOp::Max => a.max(b),
+        ReduceOp::Min => a.min(b),
+    }
+}
+
+#[inline(always)]
+fn combine_lanes<S: Simd>(op: ReduceOp, a: S::f32s, b: S::f32s) -> S::f32s {
+    let combined = combine_numbers::<S>(op, a, b);
+    match op {
+        ReduceOp::Sum | ReduceOp::Prod => combined,
+        ReduceOp::Max | ReduceOp::Min => (a.is_nan() | b.is_nan()).select(a + b, combined),
     }
 }
 
@@ -115,19 +128,24 @@ fn fold_f32<S: Simd>(simd: S, op: ReduceOp, row: &[f32]) -> f32 {
         ReduceOp::Max => f32::NEG_INFINITY,
         ReduceOp::Min => f32::INFINITY,
     };
+    // Noting NaN on the side keeps the test for it out of the chain of maxima.
+    let any_nan = Cell::new(vector::splat(simd, 0.0).is_nan());
     let lanes = vector::fold(
         simd,
         row,
         [neutral; 2],
         #[inline(always)]
-        |a, b| combine_lanes::<S>(op, a, b),
+        |total, x| {
+            any_nan.set(any_nan.get() | x.is_nan());
+            combine_numbers::<S>(op, total, x)
+        },
         #[inline(always)]
-        |a, b| combine_lanes::<S>(op, a, b),
+        |a, b| combine_numbers::<S>(op, a, b),
     );
     match op {
         ReduceOp::Sum => lanes.reduce_sum(),
         ReduceOp::Prod => lanes.reduce_product(),
-        _ if lanes.is_nan().any_true() => f32::NAN,
+        _ if any_nan.get().any_true() => f32::NAN,
         ReduceOp::Max => lanes.reduce_max(),
         ReduceOp::Min => lanes.reduce_min(),
     }
@@ -165,59 +183,100 @@ fn fold_columns<W: Ring>(level: Level, op: ReduceOp, values: &[W], totals: &mut 
             cast_slice(values),
             cast_slice_mut(&mut totals[..vectorized]),
         );
-        for_each_op!(level, op, simd => for row in values.chunks_exact(width) {
-            fold_into(simd, op, row, totals);
+        for_each_op!(level, op, simd => {
+            let done = fold_bands::<_, 8>(simd, op, values, width, totals, 0);
+            fold_bands::<_, 1>(simd, op, values, width, totals, done);
         });
+        if vectorized == width {
+            return;
+        }
     }
     with_combiner!(op, combine => for row in values.chunks_exact(width) {
         totals[vectorized..].iter_mut().zip(&row[vectorized..]).for_each(|(total, &x)| *total = combine(*total, x));
     });
 }
 
+/// Folds bands of `N` vectors of columns in registers, and gives the first column that is left.
 #[inline(always)]
-fn fold_into<S: Simd>(simd: S, op: ReduceOp, row: &[f32], totals: &mut [f32]) {
-    for (totals, row) in totals
-        .chunks_exact_mut(S::f32s::LEN)
-        .zip(row.chunks_exact(S::f32s::LEN))
-    {
-        combine_lanes::<S>(
-            op,
-            S::f32s::from_slice(simd, totals),
-            S::f32s::from_slice(simd, row),
-        )
-        .store_slice(totals);
+fn fold_bands<S: Simd, const N: usize>(
+    simd: S,
+    op: ReduceOp,
+    values: &[f32],
+    width: usize,
+    totals: &mut [f32],
+    mut start: usize,
+) -> usize {
+    let lanes = S::f32s::LEN;
+    while let Some(totals) = totals.get_mut(start..start + N * lanes) {
+        let mut band = [vector::splat(simd, 0.0); N];
+        for (total, part) in band.iter_mut().zip(totals.chunks_exact(lanes)) {
+            *total = S::f32s::from_slice(simd, part);
+        }
+        for row in values.chunks_exact(width) {
+            for (total, part) in band
+                .iter_mut()
+                .zip(row[start..][..N * lanes].chunks_exact(lanes))
+            {
+                *total = combine_lanes::<S>(op, *total, S::f32s::from_slice(simd, part));
+            }
+        }
+        for (total, part) in band.iter().zip(totals.chunks_exact_mut(lanes)) {
+            total.store_slice(part);
+        }
+        start += N * lanes;
     }
+    start
+}
+
+/// The primitive that computes `kind`, if `dims` are neighbours and so can be reduced as one.
+pub(crate) fn as_primitive(kind: Reduction, dims: &[usize]) -> Option<(ReduceOp, Range<usize>)> {
+    let op = match kind {
+        Reduction::Sum => ReduceOp::Sum,
+        Reduction::Prod => ReduceOp::Prod,
+        Reduction::Amax => ReduceOp::Max,
+        Reduction::Amin => ReduceOp::Min,
+        _ => return None,
+    };
+    let span = *dims.first()?..dims.last()? + 1;
+    (span.len() == dims.len()).then_some((op, span))
 }
 
 pub(crate) fn reduce(
     cpu: &Cpu,
     op: ReduceOp,
     x: &Operand,
-    dim: usize,
+    dims: Range<usize>,
     output: &Spec,
 ) -> Result<Buffer> {
     let x = untransposed(cpu, x)?;
-    let (level, input, [outer, size, inner]) = (cpu.level, Input::new(&x)?, around(x.shape(), dim));
+    let (level, input, shape) = (cpu.level, Input::new(&x)?, x.shape());
+    let [outer, size, inner] = [
+        &shape[..dims.start],
+        &shape[dims.clone()],
+        &shape[dims.end..],
+    ]
+    .map(|sizes| sizes.iter().product::<usize>());
     let terms = if inner == 1 && x.dtype() != DType::F64 {
         TERMS * LANES
     } else {
         TERMS
     };
-    with_wide!(x.dtype(), W => {
-        let mut parts = size.div_ceil(terms);
-        let mut totals = round::<W>(level, op, [outer, size, inner], terms, &|start, len, scratch, visit| {
-            visit(input.read(level, start, len, scratch));
-        })?;
-        while parts > 1 {
-            let values = totals.get::<W>();
-            totals = round::<W>(level, op, [outer, parts, inner], terms, &|start, len, _, visit| visit(&values[start..][..len]))?;
-            parts = parts.div_ceil(terms);
+    cpu.filled(output.byte_len(), |out| with_wide!(x.dtype(), W => {
+        let source: Source<'_, W> = &|start, len, scratch, visit| visit(input.read(level, start, len, scratch));
+        if size <= terms && x.dtype() == W::DTYPE {
+            return round(level, op, [size, inner], terms, source, cast_slice_mut(out));
         }
-        cpu.filled(output.byte_len(), |out| {
-            W::store(level, output.dtype(), totals.get(), out);
-            Ok(())
-        })
-    })
+        let mut parts = size.div_ceil(terms);
+        let mut totals = Block::of::<W>(outer * parts * inner)?;
+        round(level, op, [size, inner], terms, source, totals.get_mut())?;
+        while parts > 1 {
+            let (values, mut fewer) = (totals.get::<W>(), Block::of::<W>(outer * parts.div_ceil(terms) * inner)?);
+            round(level, op, [parts, inner], terms, &|start, len, _, visit| visit(&values[start..][..len]), fewer.get_mut())?;
+            (totals, parts) = (fewer, parts.div_ceil(terms));
+        }
+        W::store(level, output.dtype(), totals.get(), out);
+        Ok(())
+    }))
 }
 
 /// Hands `len` values from a row-major position to a visitor.
@@ -227,12 +286,12 @@ type Source<'a, W> = &'a (dyn Fn(usize, usize, &mut Scratch, &mut dyn FnMut(&[W]
 fn round<W: Ring>(
     level: Level,
     op: ReduceOp,
-    [outer, size, inner]: [usize; 3],
+    [size, inner]: [usize; 2],
     terms: usize,
     source: Source<'_, W>,
-) -> Result<Block> {
+    totals: &mut [W],
+) -> Result<()> {
     let parts = size.div_ceil(terms);
-    let mut totals = Block::of::<W>(outer * parts * inner)?;
     // The first element of a part, and its length along the middle dim.
     let part = |index: usize| {
         (
@@ -242,26 +301,21 @@ fn round<W: Ring>(
     };
     let task_len = (2 * TASK).div_ceil(size.min(terms));
     if inner == 1 {
-        parallel::chunks(
-            totals.get_mut(),
-            task_len,
-            |scratch, first, out: &mut [W]| {
-                if parts == 1 {
-                    source(first * size, out.len() * size, scratch, &mut |values| {
-                        fold_rows(level, op, values, size, out)
-                    });
-                    return Ok(());
-                }
-                for (index, out) in (first..).zip(out.chunks_mut(1)) {
-                    let (start, len) = part(index);
-                    source(start, len, scratch, &mut |values| {
-                        fold_rows(level, op, values, len, out)
-                    });
-                }
-                Ok(())
-            },
-        )?;
-        return Ok(totals);
+        return parallel::chunks(totals, task_len, |scratch, first, out: &mut [W]| {
+            if parts == 1 {
+                source(first * size, out.len() * size, scratch, &mut |values| {
+                    fold_rows(level, op, values, size, out)
+                });
+                return Ok(());
+            }
+            for (index, out) in (first..).zip(out.chunks_mut(1)) {
+                let (start, len) = part(index);
+                source(start, len, scratch, &mut |values| {
+                    fold_rows(level, op, values, len, out)
+                });
+            }
+            Ok(())
+        });
     }
     let task_len = if inner > 4 * STRIP {
         4 * STRIP
@@ -269,7 +323,7 @@ fn round<W: Ring>(
         task_len.next_multiple_of(inner)
     };
     parallel::chunks(
-        totals.get_mut(),
+        totals,
         task_len,
         |scratch, mut position, mut chunk: &mut [W]| {
             while !chunk.is_empty() {
@@ -298,8 +352,7 @@ fn round<W: Ring>(
             }
             Ok(())
         },
-    )?;
-    Ok(totals)
+    )
 }
 
 pub(crate) fn scan(cpu: &Cpu, x: &Operand, dim: usize, output: &Spec) -> Result<Buffer> {

@@ -52,6 +52,7 @@ pub struct Operand {
 
 impl Operand {
     /// Views `buffer` through `layout`.
+    #[inline]
     pub fn new(buffer: Buffer, layout: Layout, dtype: DType) -> Self {
         Self {
             buffer,
@@ -111,7 +112,7 @@ impl Operand {
 
     #[inline]
     pub(crate) fn spec(&self) -> Spec {
-        Spec::new(self.shape(), self.dtype)
+        Spec::of(&self.layout, self.dtype)
     }
 
     /// Moves the buffer into a new operand, so that it is not shared with this one.

@@ -1,9 +1,7 @@
 //! Rules of the smaller families of composite ops.
 
-use smallvec::smallvec;
-
 use super::primitive::{binary_takes, has_extreme, pair};
-use super::{Check, Specs, Takes, one};
+use super::{Check, Specs, Takes, one, with_positions};
 use crate::backend::Operand;
 use crate::error::require;
 use crate::op::{
@@ -175,10 +173,7 @@ pub(super) fn reduction(reduction: &ReductionOp, check: Check<'_>) -> Result<Spe
                 "k is {k}, and dim {dim} has size {size}"
             );
             let shape = with_size(x.shape(), dim, k);
-            Ok(smallvec![
-                Spec::new(&shape, x.dtype()),
-                Spec::new(&shape, DType::U32)
-            ])
+            Ok(with_positions(&shape, x.dtype()))
         }
     }
 }

@@ -9,15 +9,14 @@ pub(crate) mod vision;
 use alloc::format;
 use alloc::vec::Vec;
 
-use smallvec::{SmallVec, smallvec};
-
 use crate::backend::Operand;
 use crate::error::require;
-use crate::op::Op;
+use crate::one_or_more::OneOrMore;
+use crate::op::{BinaryOp, Op};
 use crate::shape::checked_numel;
 use crate::{CoreError, DType, Result, Spec};
 
-pub(crate) type Specs = SmallVec<[Spec; 1]>;
+pub(crate) type Specs = OneOrMore<Spec>;
 
 /// Checks a call and gives the shape and dtype of each result.
 pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
@@ -43,17 +42,25 @@ pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
                 .definition()?
                 .infer(&inputs.iter().map(Operand::spec).collect::<Vec<_>>())?;
             require!(!outputs.is_empty(), check.op, "an op must have a result");
-            outputs.into()
+            Specs::More(outputs)
         }
     };
-    for output in &outputs {
+    for output in &*outputs {
         checked_numel(check.op, output.shape())?;
     }
     Ok(outputs)
 }
 
 fn one(spec: Spec) -> Specs {
-    smallvec![spec]
+    Specs::One(spec)
+}
+
+/// Values, and the `u32` positions that they came from.
+fn with_positions(shape: &[usize], dtype: DType) -> Specs {
+    Specs::More(alloc::vec![
+        Spec::new(shape, dtype),
+        Spec::new(shape, DType::U32)
+    ])
 }
 
 /// The dtypes that an op takes.
@@ -67,6 +74,37 @@ enum Takes {
     Bool,
 }
 
+impl Takes {
+    #[inline]
+    fn allows(self, dtype: DType) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Floats => dtype.is_float(),
+            Self::Numbers => dtype != DType::Bool,
+            Self::Integers => dtype.is_integer(),
+            Self::IntegersOrBool => !dtype.is_float(),
+            Self::Bool => dtype == DType::Bool,
+        }
+    }
+
+    fn in_words(self) -> &'static str {
+        match self {
+            Self::Any => "any dtype",
+            Self::Floats => "a float dtype",
+            Self::Numbers => "a float or integer dtype",
+            Self::Integers => "an integer dtype",
+            Self::IntegersOrBool => "an integer dtype or bool",
+            Self::Bool => "bool",
+        }
+    }
+}
+
+/// Whether `op` takes two operands of `dtype`.
+#[inline]
+pub(crate) fn takes_pair_of(op: BinaryOp, dtype: DType) -> bool {
+    primitive::binary_takes(op).allows(dtype)
+}
+
 /// A call being checked, with the checks that many ops share.
 #[derive(Clone, Copy)]
 struct Check<'a> {
@@ -75,6 +113,7 @@ struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
+    #[inline]
     fn operands<const N: usize>(self) -> Result<&'a [Operand; N]> {
         self.inputs.try_into().map_err(|_| self.wrong_count(N))
     }
@@ -89,6 +128,7 @@ impl<'a> Check<'a> {
         }
     }
 
+    #[cold]
     fn wrong_count(self, expected: usize) -> CoreError {
         CoreError::invalid_argument(
             self.op,
@@ -96,20 +136,19 @@ impl<'a> Check<'a> {
         )
     }
 
+    #[inline]
     fn dtype(self, dtype: DType, takes: Takes) -> Result<DType> {
-        let (allowed, expected) = match takes {
-            Takes::Any => (true, ""),
-            Takes::Floats => (dtype.is_float(), "a float dtype"),
-            Takes::Numbers => (dtype != DType::Bool, "a float or integer dtype"),
-            Takes::Integers => (dtype.is_integer(), "an integer dtype"),
-            Takes::IntegersOrBool => (!dtype.is_float(), "an integer dtype or bool"),
-            Takes::Bool => (dtype == DType::Bool, "bool"),
-        };
-        require!(allowed, self.op, "expected {expected}, got {dtype}");
+        require!(
+            takes.allows(dtype),
+            self.op,
+            "expected {}, got {dtype}",
+            takes.in_words()
+        );
         Ok(dtype)
     }
 
     /// The one dtype of `first` and `others`.
+    #[inline]
     fn same_dtype<'t>(
         self,
         first: &Operand,

@@ -1,14 +1,13 @@
 //! Rules of primitives.
 
-use smallvec::smallvec;
-
-use super::{Check, Specs, Takes, one};
+use super::{Check, Specs, Takes, one, with_positions};
 use crate::backend::Operand;
 use crate::error::require;
 use crate::op::{BinaryOp, Primitive, ReduceOp, ScatterMode, UnaryOp};
-use crate::shape::{broadcast, with_size};
+use crate::shape::{broadcast, same_shape, with_size};
 use crate::{DType, Result, Spec};
 
+#[inline]
 pub(super) fn infer(primitive: &Primitive, check: Check<'_>) -> Result<Specs> {
     let op = check.op;
     Ok(one(match *primitive {
@@ -87,7 +86,7 @@ pub(super) fn infer(primitive: &Primitive, check: Check<'_>) -> Result<Specs> {
         Primitive::Sort { dim, .. } => {
             let [x] = check.operands()?;
             check.countable(check.size(x, dim)?)?;
-            return Ok(smallvec![x.spec(), Spec::new(x.shape(), DType::U32)]);
+            return Ok(with_positions(x.shape(), x.dtype()));
         }
         Primitive::Gather { dim, .. } => {
             let [x, index] = check.operands()?;
@@ -124,9 +123,13 @@ pub(super) fn binary_takes(op: BinaryOp) -> Takes {
 }
 
 /// Two operands of one dtype that broadcast.
+#[inline]
 pub(super) fn pair(check: Check<'_>, takes: Takes) -> Result<Spec> {
     let [a, b] = check.operands()?;
     let dtype = check.same_dtype(a, [b], takes)?;
+    if same_shape(a.shape(), b.shape()) {
+        return Ok(a.spec());
+    }
     Ok(Spec::new(broadcast(check.op, a.shape(), b.shape())?, dtype))
 }
 

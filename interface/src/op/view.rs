@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use crate::Layout;
+use crate::shape::Dims;
 
 /// A new layout over the buffer of the one operand.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -44,33 +45,32 @@ pub enum ViewOp {
 impl ViewOp {
     /// The layout of the result, whose shape is `shape`, or `None` if a dense copy must come first.
     pub(crate) fn layout(&self, from: &Layout, shape: &[usize]) -> Option<Layout> {
-        let restride = |dim: usize, step: usize| {
-            let mut layout = from.clone();
-            layout.shape[dim] = shape[dim];
+        let stepped = |dim: usize, step: usize| {
+            let mut strides = Dims::from_slice(from.strides());
             // A step may be huge when only one position is taken.
             if shape[dim] > 1 {
-                layout.strides[dim] *= step;
+                strides[dim] *= step;
             }
-            layout
+            strides
         };
         Some(match self {
             Self::Reshape { .. } => return from.reshaped(shape),
             Self::Permute { dims } => Layout::strided(
-                dims.iter().map(|&dim| (from.shape[dim], from.strides[dim])),
-                from.offset,
+                dims.iter()
+                    .map(|&dim| (from.shape()[dim], from.strides()[dim])),
+                from.offset(),
             ),
             Self::Expand { .. } => from.expanded(shape),
             &Self::Slice {
                 dim, start, step, ..
-            } => Layout {
-                offset: from.offset + start * from.strides[dim],
-                ..restride(dim, step)
-            },
-            &Self::Unfold { dim, size, step } => {
-                let mut layout = restride(dim, step);
-                layout.shape.push(size);
-                layout.strides.push(from.strides[dim]);
-                layout
+            } => {
+                let offset = from.offset() + start * from.strides()[dim];
+                Layout::new(Dims::from_slice(shape), stepped(dim, step), offset)
+            }
+            &Self::Unfold { dim, step, .. } => {
+                let mut strides = stepped(dim, step);
+                strides.push(from.strides()[dim]);
+                Layout::new(Dims::from_slice(shape), strides, from.offset())
             }
             Self::Strided {
                 strides, offset, ..
@@ -79,7 +79,7 @@ impl ViewOp {
                     .iter()
                     .zip(strides)
                     .map(|(&size, &stride)| (size, if size > 1 { stride } else { 0 }));
-                Layout::strided(dims, from.offset + offset)
+                Layout::strided(dims, from.offset() + offset)
             }
             Self::Strided { .. } => return None,
             Self::Detach => from.clone(),

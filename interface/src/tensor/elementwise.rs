@@ -4,7 +4,7 @@ use super::Tensor;
 use crate::error::require;
 use crate::op::{BinaryOp, CompareOp, ElementwiseOp, Op, Primitive, UnaryOp};
 use crate::shape::broadcasts_to;
-use crate::{DType, Result, Scalar};
+use crate::{DType, Result, Scalar, dispatch};
 
 /// The second operand of an elementwise op: a `&Tensor` or a number, through `Into`.
 ///
@@ -251,7 +251,7 @@ impl Tensor {
 
     pub(super) fn binary(&self, op: BinaryOp, other: Argument<'_>) -> Result<Self> {
         match other {
-            Argument::Tensor(other) => self.run(Primitive::Binary(op), &[other]),
+            Argument::Tensor(other) => dispatch::run_binary(op, self, other),
             Argument::Scalar(value) => self.run(
                 ElementwiseOp::WithScalar {
                     op,

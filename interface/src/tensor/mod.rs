@@ -94,7 +94,7 @@ impl Tensor {
     /// The shape and the dtype.
     #[inline]
     pub fn spec(&self) -> Spec {
-        Spec::new(self.shape(), self.dtype())
+        self.operand.spec()
     }
 
     /// The device, carrying this tensor's interceptors.
@@ -218,7 +218,7 @@ impl Tensor {
         if self.device == *device && device.chain.is_empty() {
             return Ok(self.clone());
         }
-        Ok(dispatch::run(&Op::ToDevice, device, &[self])?.swap_remove(0))
+        Ok(dispatch::run(&Op::ToDevice, device, &[self])?.into_first())
     }
 }
 
@@ -278,31 +278,27 @@ impl Tensor {
 
     /// Runs an op with no operands.
     pub(crate) fn create(op: impl Into<Op>, device: &Device) -> Result<Self> {
-        Ok(dispatch::run(&op.into(), device, &[])?.swap_remove(0))
+        Ok(dispatch::run(&op.into(), device, &[])?.into_first())
     }
 
     /// Runs an op with one result, on this tensor and then `others`.
+    #[inline]
     pub(crate) fn run(&self, op: impl Into<Op>, others: &[&Self]) -> Result<Self> {
-        let op = op.into();
-        let mut results = match *others {
-            [] => dispatch::run(&op, &self.device, &[self]),
-            [other] => dispatch::run(&op, &self.device, &[self, other]),
-            _ => dispatch::run(
-                &op,
-                &self.device,
-                &[self]
-                    .iter()
-                    .chain(others)
-                    .copied()
-                    .collect::<SmallVec<[_; 5]>>(),
-            ),
-        }?;
-        Ok(results.swap_remove(0))
+        let (op, device) = (op.into(), &self.device);
+        match *others {
+            [] => dispatch::run(&op, device, &[self]),
+            [other] => dispatch::run(&op, device, &[self, other]),
+            _ => {
+                let inputs: SmallVec<[_; 5]> = [self].iter().chain(others).copied().collect();
+                dispatch::run(&op, device, &inputs)
+            }
+        }
+        .map(dispatch::Results::into_first)
     }
 
     /// Runs an op that gives values and their positions.
     pub(crate) fn run_pair(&self, op: impl Into<Op>) -> Result<(Self, Self)> {
-        let mut results = dispatch::run(&op.into(), &self.device, &[self])?;
+        let mut results = dispatch::run(&op.into(), &self.device, &[self])?.into_vec();
         Ok((results.swap_remove(0), results.swap_remove(0)))
     }
 
@@ -320,7 +316,7 @@ impl Tensor {
             .collect();
         let results = dispatch::run_lent(&op.into(), &self.device, &mut inputs);
         *self = inputs.swap_remove(0);
-        *self = results?.swap_remove(0);
+        *self = results?.into_first();
         Ok(())
     }
 }

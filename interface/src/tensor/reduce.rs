@@ -1,10 +1,8 @@
 //! Ops that combine or order elements along dims.
 
-use alloc::vec::Vec;
-
 use super::Tensor;
 use crate::op::{Extreme, Op, Primitive, Reduction, ReductionOp};
-use crate::shape::resolve_dim;
+use crate::shape::{Dims, resolve_dim};
 use crate::{Dim, Result};
 
 macro_rules! reductions {
@@ -92,16 +90,13 @@ impl Tensor {
         } else {
             self.resolve_dims(kind.name(), dims)?
         };
-        let kept: Vec<_> = (0..self.rank())
-            .filter(|dim| !dims.contains(dim))
-            .map(|dim| self.shape()[dim])
-            .collect();
-        let reduced = self.run(ReductionOp::Over { kind, dims }, &[])?;
         if keepdim {
-            Ok(reduced)
-        } else {
-            reduced.reshape(kept)
+            return self.run(ReductionOp::Over { kind, dims }, &[]);
         }
+        let kept = (0..self.rank()).filter(|dim| !dims.contains(dim));
+        let kept: Dims = kept.map(|dim| self.shape()[dim]).collect();
+        self.run(ReductionOp::Over { kind, dims }, &[])?
+            .reshape(kept)
     }
 
     fn arg_reduce(&self, name: &str, op: Extreme, dim: impl Dim, keepdim: bool) -> Result<Self> {
