@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use fearless_simd::Level;
-use tensorjack::backend::{
-    Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Provider, Support,
-};
+use tensorjack::backend::{Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Support};
 use tensorjack::op::{
     CopyOp, ElementwiseOp, IndexOp, Op, Primitive, ProductOp, QuantizedOp, ReductionOp,
     TransformerOp, VisionOp,
@@ -18,26 +16,6 @@ use crate::kernels::{
 };
 use crate::memory::{Block, out_of_memory};
 use crate::storage::{Data, Storage};
-
-pub(crate) struct CpuProvider;
-
-impl Provider for CpuProvider {
-    fn name(&self) -> &str {
-        "cpu"
-    }
-
-    fn priority(&self) -> u32 {
-        100
-    }
-
-    fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(vec![Cpu::new(Level::new()).info()])
-    }
-
-    fn open(&self, _: usize) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(Cpu::new(Level::new())))
-    }
-}
 
 pub(crate) struct Cpu {
     /// The vector instructions that kernels use.

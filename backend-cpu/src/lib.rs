@@ -19,6 +19,7 @@ mod interop;
 mod kernels;
 mod memory;
 mod parallel;
+mod provider;
 mod simd;
 mod storage;
 #[cfg(test)]
@@ -28,10 +29,9 @@ pub use candle_core;
 pub use custom::{CpuKernel, HostSlice};
 pub use interop::{from_candle, from_candle_shared, to_candle};
 pub use parallel::{set_threads, threads};
+pub use provider::Cpu;
 
 use tensorjack::{Device, DeviceConfig, Result};
-
-tensorjack::register_backend!(backend::CpuProvider);
 
 /// The CPU device: the same one that [`tensorjack::get_device`] gives.
 pub fn device() -> Result<Device> {

@@ -94,3 +94,49 @@ fn an_allocation_that_cannot_succeed_is_an_error() -> Result<()> {
     assert!(message(vector(&[1.0])?.reshape([1; 17])).ends_with("rank 17 is over the limit of 16"));
     Ok(())
 }
+
+#[test]
+fn display_shows_values_and_only_the_ends_of_a_large_tensor() -> Result<()> {
+    let device = tensorjack_cpu::device()?;
+    let x = vector(&[1.0, 2.5, f32::NAN, -4.0])?.reshape([2, 2])?;
+    assert_eq!(
+        x.transpose(0, 1)?.to_string(),
+        "[[1.0, NaN],\n [2.5, -4.0]]"
+    );
+    assert_eq!(
+        format!("{:6.2}", x.cast(DType::BF16)?.select(0, 0)?),
+        "[  1.00,   2.50]"
+    );
+    assert_eq!(x.select(0, 0)?.select(0, 1)?.gt(2)?.to_string(), "true");
+    assert_eq!(x.narrow(0, 0, 0)?.to_string(), "[]");
+
+    let large = Tensor::arange(0, 2000, 1, DType::I64, &device)?.reshape([2, 1000])?;
+    assert_eq!(
+        large.to_string(),
+        "[[0, 1, 2, ..., 997, 998, 999],\n [1000, 1001, 1002, ..., 1997, 1998, 1999]]"
+    );
+    Ok(())
+}
+
+#[test]
+fn select_and_split_take_the_right_parts() -> Result<()> {
+    let x = vector(&[0.0, 1.0, 2.0, 3.0, 4.0, 5.0])?.reshape([2, 3])?;
+    let column = x.select(-1, -2)?;
+    assert_eq!(
+        (column.shape(), column.to_vec::<f32>()?),
+        (&[2][..], vec![1.0, 4.0])
+    );
+    assert!(message(x.select(1, 3)).starts_with("select: "));
+
+    let parts = x
+        .split([1, 0, 2], 1)?
+        .iter()
+        .map(Tensor::to_vec)
+        .collect::<Result<Vec<Vec<f32>>>>()?;
+    assert_eq!(parts, [vec![0.0, 3.0], vec![], vec![1.0, 2.0, 4.0, 5.0]]);
+    assert_eq!(
+        message(x.split([1, 1], -1)),
+        "split: sizes [1, 1] do not add up to dim 1 of size 3"
+    );
+    Ok(())
+}

@@ -5,6 +5,7 @@ mod create;
 mod elementwise;
 mod index;
 mod operators;
+mod print;
 mod product;
 mod reduce;
 mod transformer;
@@ -18,7 +19,6 @@ pub use vision::{ConvOptions, PoolOptions};
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::fmt;
 
 use smallvec::SmallVec;
 
@@ -318,18 +318,5 @@ impl Tensor {
         *self = inputs.swap_remove(0);
         *self = results?.into_first();
         Ok(())
-    }
-}
-
-/// Shows the shape, dtype and device. It does not read the values.
-impl fmt::Debug for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Tensor({:?}, {}, {})",
-            self.shape(),
-            self.dtype(),
-            self.device
-        )
     }
 }

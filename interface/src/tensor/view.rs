@@ -146,6 +146,37 @@ impl Tensor {
         .map_err(|error| error.within("narrow"))
     }
 
+    /// The slice at `index` along `dim`, without that dim.
+    pub fn select(&self, dim: impl Dim, index: impl Dim) -> Result<Self> {
+        let dim = resolve_dim("select", dim, self.rank())?;
+        let slice = self
+            .narrow(dim, index, 1)
+            .map_err(|error| error.within("select"))?;
+        slice.squeeze(dim)
+    }
+
+    /// Consecutive parts of `dim`, of `sizes`, which must add up to its size.
+    #[doc(alias = "chunk")]
+    #[doc(alias = "split_with_sizes")]
+    pub fn split(&self, sizes: impl AsRef<[usize]>, dim: impl Dim) -> Result<Vec<Self>> {
+        let (sizes, dim) = (sizes.as_ref(), resolve_dim("split", dim, self.rank())?);
+        let total = sizes
+            .iter()
+            .try_fold(0_usize, |total, &size| total.checked_add(size));
+        let whole = self.shape()[dim];
+        require!(
+            total == Some(whole),
+            "split",
+            "sizes {sizes:?} do not add up to dim {dim} of size {whole}"
+        );
+        let mut end = 0;
+        let part = |&size: &usize| {
+            end += size;
+            self.narrow(dim, end - size, size)
+        };
+        sizes.iter().map(part).collect()
+    }
+
     /// Every `step`-th position of `range` along `dim`, as Python's `x[start:end:step]`.
     ///
     /// Negative bounds count from the end, and bounds past an end are moved to it.

@@ -1,0 +1,33 @@
+//! Registering the backend.
+
+use std::sync::Arc;
+
+use fearless_simd::Level;
+use tensorjack::Result;
+use tensorjack::backend::{Backend, DeviceInfo, Provider};
+
+use crate::backend;
+
+/// Offers the CPU. Pass it to [`tensorjack::register`] where linking does not register it.
+#[derive(Debug, Clone, Copy)]
+pub struct Cpu;
+
+tensorjack::register_backend!(Cpu);
+
+impl Provider for Cpu {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn priority(&self) -> u32 {
+        100
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        Ok(vec![self.open(0)?.info()])
+    }
+
+    fn open(&self, _: usize) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(backend::Cpu::new(Level::new())))
+    }
+}
