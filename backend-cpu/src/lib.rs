@@ -29,7 +29,7 @@ pub use candle_core;
 pub use custom::{CpuKernel, HostSlice};
 pub use interop::{from_candle, from_candle_shared, to_candle};
 pub use parallel::{set_threads, threads};
-pub use provider::Cpu;
+pub use provider::provider;
 
 use tensorjack::{Device, DeviceConfig, Result};
 

@@ -9,8 +9,11 @@ use tensorjack::backend::{Backend, DeviceInfo, Provider};
 use crate::backend;
 
 /// Offers the CPU. Pass it to [`tensorjack::register`] where linking does not register it.
-#[derive(Debug, Clone, Copy)]
-pub struct Cpu;
+pub fn provider() -> &'static dyn Provider {
+    &Cpu
+}
+
+struct Cpu;
 
 tensorjack::register_backend!(Cpu);
 

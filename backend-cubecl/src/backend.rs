@@ -64,7 +64,8 @@ impl<R: Runtime> GpuBuilder<R> {
         }
     }
 
-    /// Makes the backend. Fails if `TENSORJACK_FUSION` is set to anything but `on` or `off`.
+    /// Makes the backend. Fails if the device cannot run a kernel, or if `TENSORJACK_FUSION` is
+    /// set to anything but `on` or `off`.
     pub fn build(self) -> Result<Arc<dyn Backend>> {
         let properties = self.client.inner().properties().clone();
         let gpu = Gpu::new(Hardware {
@@ -87,6 +88,11 @@ impl<R: Runtime> GpuBuilder<R> {
                 .unwrap_or_default()
                 .to_string_lossy(),
         )?;
+        // A compiler that is newer than the driver, say, must not pass for a working device.
+        gpu.try_a_kernel().map_err(|error| {
+            CoreError::device_not_available(format!("{} cannot run a kernel: {error}", self.info))
+                .with_source(error)
+        })?;
         let info = self
             .info
             .with_max_buffer_bytes(gpu.max_buffer_bytes() as u64);

@@ -21,8 +21,11 @@ use tensorjack_cubecl::GpuBuilder;
 use tensorjack_cubecl::cubecl::Runtime;
 
 /// Finds CUDA GPUs. Pass it to [`tensorjack::register`] where linking does not register it.
-#[derive(Debug, Clone, Copy)]
-pub struct Cuda;
+pub fn provider() -> &'static dyn Provider {
+    &Cuda
+}
+
+struct Cuda;
 
 tensorjack::register_backend!(Cuda);
 

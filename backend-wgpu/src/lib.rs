@@ -20,8 +20,11 @@ use tensorjack_cubecl::GpuBuilder;
 use tensorjack_cubecl::cubecl::{self, Runtime};
 
 /// Finds wgpu adapters. Pass it to [`tensorjack::register`] where linking does not register it.
-#[derive(Debug, Clone, Copy)]
-pub struct Wgpu;
+pub fn provider() -> &'static dyn Provider {
+    &Wgpu
+}
+
+struct Wgpu;
 
 tensorjack::register_backend!(Wgpu);
 

@@ -14,6 +14,8 @@ use tensorjack::{CoreError, DType, Result};
 use super::{Arguments, Gpu, Memory, lock};
 
 const SLOTS: usize = 1024;
+/// Bytes in one read. For a larger one, CubeCL would pin gigabytes of host memory for good.
+const MOST_READ: usize = 32 << 20;
 
 thread_local! {
     /// Identifies a thread, and tells whether it still runs.
@@ -191,17 +193,23 @@ impl Gpu {
         bytes: usize,
         doubts: &Doubts,
     ) -> Result<Vec<u8>> {
-        let data = self.read_and_settle(Some(memory.prefix(bytes)))?;
-        if let Some(check) = doubts
+        let mut data = Vec::new();
+        data.try_reserve_exact(bytes).map_err(|error| {
+            CoreError::oom(format!("cannot allocate {bytes} bytes on the host")).with_source(error)
+        })?;
+        for start in (0..bytes).step_by(MOST_READ) {
+            let len = MOST_READ.min(bytes - start);
+            let piece = self.read_and_settle(Some(memory.part(start, len)))?;
+            let piece = piece.as_ref().and_then(|piece| piece.get(..len));
+            data.extend_from_slice(
+                piece.ok_or_else(|| CoreError::kernel("the device returned too few bytes"))?,
+            );
+        }
+        let spoiled = doubts
             .0
             .iter()
-            .find(|check| check.failed.get() == Some(&true))
-        {
-            return Err(check.report());
-        }
-        let data = data.as_ref().and_then(|data| data.get(..bytes));
-        data.map(<[u8]>::to_vec)
-            .ok_or_else(|| CoreError::kernel("the device returned too few bytes"))
+            .find(|check| check.failed.get() == Some(&true));
+        spoiled.map_or(Ok(data), |check| Err(check.report()))
     }
 
     /// Waits for the device, and reports a bad index that no read has reported.

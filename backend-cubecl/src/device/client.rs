@@ -6,6 +6,7 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cubecl::bytes::Bytes;
@@ -17,6 +18,9 @@ use tensorjack::{CoreError, Result};
 
 use super::launch::Task;
 use super::lock;
+
+/// CubeCL keeps a host copy of each upload until a flush, which loading a model would never cause.
+const MOST_UNFLUSHED: usize = 64 << 20;
 
 /// Where a driver's error callback leaves what it is told, for the backend to report.
 #[derive(Debug, Clone, Default)]
@@ -58,6 +62,7 @@ pub(crate) struct Guarded<R: Runtime> {
     faults: Faults,
     /// A failure that belongs to no one call, after which no data can be trusted.
     lost: OnceLock<String>,
+    unflushed_bytes: AtomicUsize,
 }
 
 impl<R: Runtime> Guarded<R> {
@@ -69,6 +74,7 @@ impl<R: Runtime> Guarded<R> {
             client,
             faults,
             lost: OnceLock::new(),
+            unflushed_bytes: AtomicUsize::new(0),
         }
     }
 
@@ -131,10 +137,16 @@ impl<R: Runtime> Client for Guarded<R> {
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<Handle> {
-        self.alone(
-            || Ok(self.client.create_from_slice(bytes)),
-            |cause| refused(bytes.len(), &cause),
-        )
+        let upload = || {
+            let handle = self.client.create_from_slice(bytes);
+            if self.unflushed_bytes.fetch_add(bytes.len(), Relaxed) + bytes.len() >= MOST_UNFLUSHED
+            {
+                self.unflushed_bytes.store(0, Relaxed);
+                self.client.flush()?;
+            }
+            Ok(handle)
+        };
+        self.alone(upload, |cause| refused(bytes.len(), &cause))
     }
 
     fn launch_first(&self, dispatch: Dispatch) -> Result<()> {
@@ -181,7 +193,13 @@ impl<R: Runtime> Client for Guarded<R> {
 }
 
 fn refused(bytes: usize, cause: &str) -> CoreError {
-    CoreError::oom(format!("the device refused {bytes} bytes: {cause}"))
+    let message = format!("the device refused {bytes} bytes");
+    // When CUDA is full CubeCL panics twice, and the message that reaches us says nothing of memory.
+    CoreError::oom(if cause.contains("submitting a task") {
+        message
+    } else {
+        format!("{message}: {cause}")
+    })
 }
 
 fn contained<T>(call: impl FnOnce() -> Result<T, ServerError>) -> Result<T, String> {

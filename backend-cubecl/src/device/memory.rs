@@ -58,10 +58,12 @@ impl Memory {
         self.handle.clone()
     }
 
-    /// A handle to the whole words that hold the first `bytes`.
-    pub(crate) fn prefix(&self, bytes: usize) -> Handle {
+    /// A handle to the whole words that hold `len` bytes from `start`.
+    pub(crate) fn part(&self, start: usize, len: usize) -> Handle {
+        let end = (start + len).next_multiple_of(4) as u64;
         self.handle()
-            .offset_end(self.handle.size_in_used() - bytes.next_multiple_of(4) as u64)
+            .offset_end(self.handle.size_in_used() - end)
+            .offset_start(start as u64)
     }
 
     pub(crate) fn bytes(&self) -> usize {

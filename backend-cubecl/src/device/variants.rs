@@ -98,6 +98,19 @@ impl Gpu {
         }
     }
 
+    /// Compiles and launches one small kernel.
+    pub(crate) fn try_a_kernel(&self) -> Result<()> {
+        let portable = Target {
+            variants: [false; 4],
+            ..self.variants.offered
+        };
+        let gpu = Gpu {
+            trial: Some(portable),
+            ..self.uncounted()
+        };
+        fusion::cast(&gpu, &gpu.upload(&[0; 4], DType::U32)?, DType::F32).map(drop)
+    }
+
     /// Whether the device offers `variant` and it has passed its trial, which this runs if needed.
     pub(crate) fn trusts(&self, variant: Variant) -> bool {
         if let Some(target) = self.trial {
@@ -185,11 +198,15 @@ fn sample(gpu: &Gpu, variant: Variant) -> Result<Vec<f32>> {
             )?]
         }
         Variant::TensorCores => {
-            let square = |dtype| {
-                let half = cast(&x, dtype)?;
-                cast(&kernels::matmul(gpu, &half, &half)?, DType::F32)
-            };
-            vec![square(DType::F16)?]
+            let (halves, brains) = (cast(&x, DType::F16)?, cast(&x, DType::BF16)?);
+            let matrix =
+                |x: &Array, rows: usize, columns: usize| x.viewed(Layout::dense(&[rows, columns]));
+            let square = kernels::matmul(gpu, &halves, &halves)?;
+            // As a model has it: any number of rows, a transposed weight, and a bias.
+            let (rows, weight) = (matrix(&brains, 77, 136), matrix(&brains, 72, 136));
+            let bias = brains.viewed(Layout::dense(&[72]));
+            let ragged = kernels::linear(gpu, &rows, &weight, None, Some(&bias))?;
+            vec![cast(&square, DType::F32)?, cast(&ragged, DType::F32)?]
         }
     };
     let mut numbers = Vec::new();

@@ -35,7 +35,7 @@ pub(super) fn try_product(gpu: &Gpu, a: &Array, b: &Array, dtype: DType) -> Resu
     let (Some(a), Some(b)) = (as_stack(a), as_stack(b)) else {
         return Ok(None);
     };
-    if !gpu.trusts(Variant::TensorCores) {
+    if !b.shape()[2].is_multiple_of(8) || !gpu.trusts(Variant::TensorCores) {
         return Ok(None);
     }
     let result = gpu.empty(&[a.shape()[0], a.shape()[1], b.shape()[2]], dtype)?;
@@ -49,14 +49,15 @@ fn as_stack(x: &Array) -> Option<Array> {
     let is_dense = |matrix: [(usize, usize); 2]| {
         Layout::strided(batch.iter().copied().chain(matrix), x.layout.offset()).is_dense()
     };
-    let fills_vectors = [rows.0, columns.0]
-        .iter()
-        .all(|&side| side >= MIN_SIDE && side.is_multiple_of(8));
+    // Only the side that runs along memory is loaded in vectors.
+    let fills_vectors = |[outer, inner]: [(usize, usize); 2]| {
+        outer.0.min(inner.0) >= MIN_SIDE && inner.0.is_multiple_of(8) && is_dense([outer, inner])
+    };
     let stack = (
         batch.iter().map(|&(size, _)| size).product(),
         rows.0 * columns.0,
     );
-    (fills_vectors && (is_dense([rows, columns]) || is_dense([columns, rows])))
+    (fills_vectors([rows, columns]) || fills_vectors([columns, rows]))
         .then(|| x.viewed(Layout::strided([stack, rows, columns], 0)))
 }
 

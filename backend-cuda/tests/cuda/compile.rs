@@ -12,7 +12,7 @@ use tensorjack_conformance::Suite;
 use tensorjack_cubecl::cubecl;
 use tensorjack_cubecl::custom::{self, Definition, GpuKernel};
 
-use crate::simulated::{self, Source};
+use crate::simulated::{self, Recorded, Source};
 
 const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
 
@@ -70,7 +70,7 @@ fn failures(sources: &[Source]) -> Vec<String> {
 
 /// Every kernel that the suite's cases launch on a device with an A100's features.
 fn launched_by_the_suite(index: usize) -> Vec<Source> {
-    let (device, sources) = simulated::device(index);
+    let (device, Recorded { sources, .. }) = simulated::device(index).unwrap();
     let failures = Suite::new().launch(&device);
     assert!(failures.is_empty(), "{failures:#?}");
     // The suite's products may all be too small for tensor cores.
@@ -164,7 +164,7 @@ impl GpuKernel for Planted {
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_planted_cuda_error_is_caught() {
-    let (device, sources) = simulated::device(102);
+    let (device, Recorded { sources, .. }) = simulated::device(102).unwrap();
     let no_inputs: [Operand; 0] = [];
     custom::launch(
         &**device.backend(),

@@ -1,6 +1,7 @@
 //! The conformance suite on a CUDA GPU, and what can be checked without one.
 
 mod compile;
+mod driver;
 mod simulated;
 
 use tensorjack::{DeviceConfig, get_device};

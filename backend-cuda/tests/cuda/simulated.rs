@@ -2,6 +2,7 @@
 //! launched on it and runs none. Every read gives zeros.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use cubecl::bytes::Bytes;
@@ -31,30 +32,31 @@ use tensorjack::backend::{DeviceInfo, DeviceKind};
 use tensorjack_cubecl::{GpuBuilder, cubecl};
 
 /// A kernel as NVRTC would get it.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Source {
     pub name: String,
     pub code: String,
 }
 
-pub type Sources = Arc<Mutex<Vec<Source>>>;
+/// The index of a device whose driver refuses every kernel.
+pub const REFUSES_KERNELS: usize = 200;
 
-/// The backend as the CUDA crate builds it, and the kernels that it has launched. Each test takes
-/// an `index` of its own.
-pub fn device(index: usize) -> (Device, Sources) {
+/// What a device has been asked to do.
+#[derive(Debug, Default, Clone)]
+pub struct Recorded {
+    pub sources: Arc<Mutex<Vec<Source>>>,
+    /// Of uploads whose host copies the real runtime would still hold.
+    pub unflushed_bytes: Arc<AtomicUsize>,
+    pub largest_read: Arc<AtomicUsize>,
+}
+
+/// The backend as the CUDA crate builds it. Each test takes an `index` of its own.
+pub fn device(index: usize) -> tensorjack::Result<(Device, Recorded)> {
     let client = Simulated::client(&CudaDevice { index });
-    let sources = client.info().0.clone();
+    let recorded = client.info().clone();
     let builder = GpuBuilder::new(client, DeviceInfo::new("cuda", index, DeviceKind::Gpu));
-    (
-        Device::new(
-            builder
-                .with_math_library()
-                .with_tensor_cores()
-                .build()
-                .unwrap(),
-        ),
-        sources,
-    )
+    let backend = builder.with_math_library().with_tensor_cores().build()?;
+    Ok((Device::new(backend), recorded))
 }
 
 fn a100() -> DeviceProperties {
@@ -123,28 +125,21 @@ impl Runtime for Simulated {
     }
 }
 
-#[derive(Default)]
-struct Recorded(Sources);
-
-impl std::fmt::Debug for Recorded {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Recorded")
-    }
-}
-
 #[derive(Debug)]
 struct Recorder {
     utilities: Arc<ServerUtilities<Self>>,
     seen: HashSet<KernelId>,
+    refuses_kernels: bool,
 }
 
 impl DeviceService for Recorder {
-    fn init(_: DeviceId) -> Self {
+    fn init(id: DeviceId) -> Self {
         let layout = ContiguousMemoryLayoutPolicy::new(512);
         let utilities = ServerUtilities::new(a100(), Arc::default(), Recorded::default(), layout);
         Self {
             utilities: Arc::new(utilities),
             seen: HashSet::new(),
+            refuses_kernels: id.index_id as usize == REFUSES_KERNELS,
         }
     }
 
@@ -194,7 +189,7 @@ impl ComputeServer for Recorder {
                 code: format!("#error {error}"),
             },
         };
-        self.utilities.info.0.lock().unwrap().push(source);
+        self.utilities.info.sources.lock().unwrap().push(source);
     }
 
     fn read(
@@ -203,7 +198,9 @@ impl ComputeServer for Recorder {
         _: StreamId,
     ) -> DynFut<Result<Vec<Bytes>, ServerError>> {
         let zeros = |region: &CopyDescriptor| {
-            Bytes::from_bytes_vec(vec![0; region.handle.size_in_used() as usize])
+            let len = region.handle.size_in_used() as usize;
+            self.utilities.info.largest_read.fetch_max(len, Relaxed);
+            Bytes::from_bytes_vec(vec![0; len])
         };
         Box::pin(std::future::ready(Ok(regions.iter().map(zeros).collect())))
     }
@@ -213,6 +210,13 @@ impl ComputeServer for Recorder {
     }
 
     fn flush(&mut self, _: StreamId) -> Result<(), ServerError> {
+        self.utilities.info.unflushed_bytes.store(0, Relaxed);
+        if self.refuses_kernels && !self.seen.is_empty() {
+            return Err(ServerError::Generic {
+                reason: "unsupported PTX version".into(),
+                backtrace: Default::default(),
+            });
+        }
         Ok(())
     }
 
@@ -226,7 +230,13 @@ impl ComputeServer for Recorder {
 
     fn initialize_memory(&mut self, _: ManagedMemoryHandle, _: u64, _: StreamId) {}
 
-    fn write(&mut self, _: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {}
+    fn write(&mut self, writes: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {
+        let bytes = writes.iter().map(|(_, bytes)| bytes.len()).sum();
+        self.utilities
+            .info
+            .unflushed_bytes
+            .fetch_add(bytes, Relaxed);
+    }
 
     fn memory_cleanup(&mut self, _: StreamId) {}
 

@@ -7,15 +7,14 @@ mod failures;
 mod fusion;
 mod hardware_plans;
 
-use tensorjack::backend::Provider;
 use tensorjack::{Device, DeviceConfig, get_device};
-use tensorjack_wgpu::Wgpu;
+use tensorjack_wgpu::provider;
 
 tensorjack_conformance::conformance_tests!(get_device(&DeviceConfig::new().with_backend("wgpu")));
 
 /// A device with counters of its own. With no adapter, the conformance tests say why, and fail
 /// if one is required.
 fn own_device() -> Option<Device> {
-    Wgpu.devices().ok()?;
-    Some(Device::new(Wgpu.open(0).unwrap()))
+    provider().devices().ok()?;
+    Some(Device::new(provider().open(0).unwrap()))
 }
