@@ -8,7 +8,7 @@ use tensorjack::{DType, Layout, Result};
 
 use super::lanes::Team;
 use super::rows::{Reader, Rows, RowsKind};
-use super::tile::{SIDE, Sums, Tile, sweep, thread_column, thread_row};
+use super::tile::{Grid, SIDE, Sums, Tile, sweep};
 use crate::device::{Arguments, Array, Gpu, Kernel};
 use crate::ir::{
     F32, Input, Output, Shared, Value, Var, float, for_range, group_index, parameters,
@@ -169,7 +169,7 @@ impl Kernel for Attention {
             |row: Value| ((row / group + reach + 1).max(queries) - queries).min(keys);
         let end = ((split + 1) * share).min(keys_seen_by(row_at(uint(QUERIES - 1))));
         let own_rows: Vec<_> = (0..QUERIES / SIDE)
-            .map(|i| thread_row() + i * SIDE)
+            .map(|i| Grid::SQUARE.row() + i * SIDE)
             .collect();
 
         let (q_tile, k_tile, v_tile) = (
@@ -181,7 +181,7 @@ impl Kernel for Attention {
         let q_feed = q_tile.feed(&q, |row| head * rows + row_at(row));
         let v_feed = v_tile.feed(&v, |column| head * width + (left + column).min(width - 1));
         let (sums, team) = (
-            Sums::new(F32, QUERIES, self.columns),
+            Sums::new(F32, Grid::SQUARE, QUERIES, self.columns),
             Team {
                 lanes: uint(SIDE),
                 spacing: uint(1),
@@ -200,7 +200,10 @@ impl Kernel for Attention {
             let k_feed = k_tile.feed(&k, |row| {
                 head * keys + (first + row % SIDE * 4 + row / SIDE).min(keys - 1)
             });
-            let (scores, own_key) = (Sums::new(F32, QUERIES, KEYS), first + thread_column() * 4);
+            let (scores, own_key) = (
+                Sums::new(F32, Grid::SQUARE, QUERIES, KEYS),
+                first + Grid::SQUARE.column() * 4,
+            );
             sweep(&[&q_feed, &k_feed], uint(0), q.len, |_| {
                 scores.add_products(|row, quad| q_tile.load(row, quad), k_tile)
             });
@@ -248,7 +251,7 @@ impl Kernel for Attention {
                     .iter()
                     .map(|&(is_seen, score)| is_seen.select(exp(score - peak), 0.0))
                     .collect();
-                weights.store(offset * WEIGHTS_PITCH + thread_column(), &row);
+                weights.store(offset * WEIGHTS_PITCH + Grid::SQUARE.column(), &row);
                 totals[i].set(
                     row.into_iter()
                         .fold(totals[i].get() * rescale, |total, weight| total + weight),
@@ -272,7 +275,7 @@ impl Kernel for Attention {
             let (row, total) = (top + offset, totals[i].get());
             let start = ((part * group + row % group) * queries + row / group) * pitch;
             for (sum, j) in sums.0[i].iter().zip(0..) {
-                let column = left + thread_column() + j * SIDE;
+                let column = left + Grid::SQUARE.column() + j * SIDE;
                 let value = if self.is_split {
                     sum.get()
                 } else {
@@ -283,7 +286,7 @@ impl Kernel for Attention {
                 });
             }
             if self.is_split {
-                when(row.lt(rows) & (left + thread_column()).eq(0), || {
+                when(row.lt(rows) & (left + Grid::SQUARE.column()).eq(0), || {
                     result.store(start + width, peaks[i].get().bits());
                     result.store(start + width + 1, total.bits());
                 });

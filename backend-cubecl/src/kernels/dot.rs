@@ -2,6 +2,7 @@
 
 use tensorjack::Result;
 
+use super::Rank;
 use super::lanes::{Lane, Lanes};
 use super::product::{Operands, Product, ProductKind};
 use super::reduce::{add_parts, parts};
@@ -11,9 +12,13 @@ use crate::numeric::{encode, size, working_type};
 
 pub(super) fn run(gpu: &Gpu, product: Product<'_>) -> Result<Array> {
     // Eight elements of a half type fill one load, and eight packed ones share their scales.
+    let b = product.b.in_runs(8);
+    let takes_fours = product.bias.is_none()
+        && product.n.is_multiple_of(4)
+        && Rank::is_worth_fitting(product.n * b.len);
     let product = Product {
         a: product.a.in_runs(4),
-        b: product.b.in_runs(8),
+        b: if takes_fours { b.four_abreast() } else { b },
         ..product
     };
     let (dtype, count) = (product.a.kind().dtype(), product.count());
@@ -24,7 +29,12 @@ pub(super) fn run(gpu: &Gpu, product: Product<'_>) -> Result<Array> {
     } else {
         &product.a
     };
-    let lanes = Lanes::new(gpu, count, product.a.len / step, larger.is_contiguous());
+    let lanes = Lanes::new(
+        gpu,
+        count / product.b.kind().abreast as usize,
+        product.a.len / step,
+        larger.is_contiguous(),
+    );
 
     let result = parts(gpu, lanes.splits, count, dtype)?;
     let mut arguments = lanes.arguments();
@@ -41,28 +51,31 @@ impl Kernel for Dot {
 
     fn write(&self) {
         let (lane, operands, dtype) = (Lane::new(), Operands::new(self.0), self.0.result);
-        let (result, step) = (Output::new(size(dtype)), self.0.a.run.max(self.0.b.run));
-        let (row, column) = (lane.row / operands.n, lane.row % operands.n);
+        let (step, abreast) = (self.0.a.run.max(self.0.b.run), self.0.b.abreast);
+        let (result, first) = (Output::in_runs(size(dtype), abreast), lane.row * abreast);
+        let (row, column) = (first / operands.n, first % operands.n);
         let (a, b) = (
             operands.a.row(row),
             operands.b.row(row / operands.m * operands.n + column),
         );
 
         let zero = Value::constant(working_type(dtype), 0);
-        let sum = Var::new(zero);
+        let sums: Vec<_> = (0..abreast).map(|_| Var::new(zero)).collect();
         lane.for_each_item(|item| {
-            let pairs = a
-                .numbers(item * step, step)
-                .into_iter()
-                .zip(b.numbers(item * step, step));
-            sum.set(sum.get() + pairs.fold(zero, |sum, (a, b)| a.mul_add(b, sum)));
+            let (a, b) = (a.numbers(item * step, step), b.numbers(item * step, step));
+            for (column, sum) in sums.iter().enumerate() {
+                let pairs = a.iter().zip(b[column..].iter().step_by(sums.len()));
+                sum.set(sum.get() + pairs.fold(zero, |sum, (&a, &b)| a.mul_add(b, sum)));
+            }
         });
-        lane.add_up(&[sum]);
+        lane.add_up(&sums);
         when(lane.leads, || {
-            let total = operands
-                .bias(column, lane.split)
-                .map_or(sum.get(), |bias| sum.get() + bias);
-            result.store(lane.job, encode(dtype, total));
+            let bias = operands.bias(column, lane.split);
+            let total = |sum: &Var| encode(dtype, bias.map_or(sum.get(), |bias| sum.get() + bias));
+            result.store_run(
+                lane.job * abreast,
+                &sums.iter().map(total).collect::<Vec<_>>(),
+            );
         });
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct RowsKind {
     rank: Rank,
     /// How many neighbours one load fetches.
     pub(super) run: u32,
+    /// How many neighbouring rows one load fetches an element of.
+    pub(super) abreast: u32,
 }
 
 impl RowsKind {
@@ -48,6 +50,7 @@ pub(super) struct Rows<'a> {
     /// Where a matrix that is read by packed columns starts.
     origin: usize,
     run: u32,
+    abreast: u32,
 }
 
 impl<'a> Rows<'a> {
@@ -67,6 +70,7 @@ impl<'a> Rows<'a> {
             stride,
             origin: 0,
             run: 1,
+            abreast: 1,
         }
     }
 
@@ -118,6 +122,18 @@ impl<'a> Rows<'a> {
         }
     }
 
+    /// Reads four rows at once, if they are the columns of a matrix whose layout allows it.
+    pub(super) fn four_abreast(self) -> Self {
+        let allows = matches!(self.storage, Storage::Elements(_))
+            && self.stride > 1
+            && self.stride.is_multiple_of(4)
+            && self.starts.keeps_runs(4);
+        Self {
+            abreast: if allows { 4 } else { 1 },
+            ..self
+        }
+    }
+
     pub(super) fn count(&self) -> usize {
         self.starts.count()
     }
@@ -132,6 +148,7 @@ impl<'a> Rows<'a> {
             storage: self.storage,
             rank: Rank::general(&self.starts),
             run: self.run,
+            abreast: self.abreast,
         }
     }
 
@@ -168,7 +185,7 @@ pub(super) struct Reader {
 impl Reader {
     pub(super) fn new(kind: RowsKind) -> Self {
         let input = match kind.storage {
-            Storage::Elements(dtype) => Input::in_runs(size(dtype), kind.run),
+            Storage::Elements(dtype) => Input::in_runs(size(dtype), kind.run * kind.abreast),
             Storage::Packed(_) | Storage::PackedColumns(_) => Input::new(4),
         };
         let (starts, [len, stride, origin]) = (MapParameters::new(kind.rank), parameters());
@@ -210,7 +227,8 @@ pub(super) struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// The bits of `count` elements. Both it and `first` are multiples of the run.
+    /// The bits of `count` elements. Both it and `first` are multiples of the run. Rows that are
+    /// read abreast give each element in turn for all of them.
     pub(super) fn bits(self, first: Value, count: u32) -> Vec<Value> {
         let &Reader {
             kind,
@@ -220,7 +238,7 @@ impl Row<'_> {
             ..
         } = self.reader;
         let run = |at: Value| match kind.storage {
-            Storage::Elements(_) if kind.run == 1 => vec![input.load(self.start + at * stride)],
+            Storage::Elements(_) if kind.run == 1 => input.load_run(self.start + at * stride),
             Storage::Elements(_) => input.load_run(self.start + at),
             Storage::Packed(format) => packed::unpack(format, input, self.start, at, kind.run),
             Storage::PackedColumns(format) => {

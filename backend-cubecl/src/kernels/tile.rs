@@ -1,10 +1,12 @@
 //! Multiplying tiles in shared memory, for matrix products and attention.
 //!
-//! A workgroup is a square of 16 by 16 threads. Thread `(y, x)` owns the results of rows `y`,
-//! `y + 16`, … and columns `x`, `x + 16`, …, and keeps their sums in registers.
+//! A workgroup is a [`Grid`] of threads. In the square one, thread `(y, x)` owns the results of rows
+//! `y`, `y + 16`, … and columns `x`, `x + 16`, …, and keeps their sums in registers.
 
 use super::rows::{Reader, Row};
-use crate::ir::{Shared, Ty, Value, Var, barrier, for_range, target, thread_in_group, uint, when};
+use crate::ir::{
+    GROUP_SIZE, Shared, Ty, Value, Var, barrier, for_range, target, thread_in_group, uint, when,
+};
 
 /// The threads on a side of the square, and the terms of each sum that a tile holds.
 pub(super) const SIDE: u32 = 16;
@@ -13,12 +15,30 @@ const PITCH: u32 = 5;
 /// The rows that the workgroup fetches at once, one vector for each thread.
 const FETCHED: u32 = 64;
 
-pub(super) fn thread_row() -> Value {
-    thread_in_group() / SIDE
+/// How a workgroup's threads are laid over a tile of results.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Grid {
+    pub(super) down: u32,
+    pub(super) across: u32,
 }
 
-pub(super) fn thread_column() -> Value {
-    thread_in_group() % SIDE
+impl Grid {
+    pub(super) const SQUARE: Grid = Grid::with_width(SIDE);
+
+    pub(super) const fn with_width(across: u32) -> Grid {
+        Grid {
+            down: GROUP_SIZE / across,
+            across,
+        }
+    }
+
+    pub(super) fn row(self) -> Value {
+        thread_in_group() / self.across
+    }
+
+    pub(super) fn column(self) -> Value {
+        thread_in_group() % self.across
+    }
 }
 
 /// [`SIDE`] elements of each of some rows, in shared memory.
@@ -34,6 +54,11 @@ impl Tile {
             shared: Shared::new(ty, 4, rows * PITCH),
             rows,
         }
+    }
+
+    /// The shared memory that a tile of `rows` takes.
+    pub(super) fn bytes(rows: u32, element_size: usize) -> usize {
+        (rows * PITCH * 4) as usize * element_size
     }
 
     /// Vector `quad` of a row.
@@ -111,28 +136,28 @@ pub(super) fn sweep(feeds: &[&Feed<'_>], start: Value, end: Value, multiply: imp
 }
 
 /// One thread's sums, by row and then by column.
-pub(super) struct Sums(pub(super) Vec<Vec<Var>>);
+pub(super) struct Sums(pub(super) Vec<Vec<Var>>, Grid);
 
 impl Sums {
-    pub(super) fn new(ty: Ty, rows: u32, columns: u32) -> Sums {
+    pub(super) fn new(ty: Ty, grid: Grid, rows: u32, columns: u32) -> Sums {
         let row = |_| {
-            (0..columns / SIDE)
+            (0..columns / grid.across)
                 .map(|_| Var::new(Value::constant(ty, 0)))
                 .collect()
         };
-        Sums((0..rows / SIDE).map(row).collect())
+        Sums((0..rows / grid.down).map(row).collect(), grid)
     }
 
     /// Adds the dot product of each row of `a`, as `Tile::load` would give it, with each of `b`.
     pub(super) fn add_products(&self, a: impl Fn(Value, Value) -> Vec<Value>, b: Tile) {
-        let (y, x) = (thread_row(), thread_column());
+        let (grid, y, x) = (self.1, self.1.row(), self.1.column());
         for_each_quad(|quad| {
             let columns: Vec<_> = (0..b.rows)
-                .step_by(SIDE as usize)
+                .step_by(grid.across as usize)
                 .map(|j| b.load(x + j, quad))
                 .collect();
             for (sums, i) in self.0.iter().zip(0..) {
-                let row = a(y + i * SIDE, quad);
+                let row = a(y + i * grid.down, quad);
                 for (sum, column) in sums.iter().zip(&columns) {
                     sum.set(
                         row.iter()

@@ -33,11 +33,22 @@ pub fn entries() -> Vec<Entry> {
     matmul.extend(
         SIZES.map(|(scope, [m, k, n])| form(scope, sized(&[m, k, n]), &[&[m, k], &[k, n]])),
     );
+    // Large and lopsided, for backends that pick a tile to suit the sides.
+    for [m, k, n] in [
+        [13, 203, 811],
+        [811, 203, 13],
+        [59, 37, 1013],
+        [1013, 37, 59],
+        [250, 40, 251],
+    ] {
+        matmul.push(form(Only(F32), sized(&[m, k, n]), &[&[m, k], &[k, n]]));
+    }
     matmul.extend(form(Once, "", &[&[40, 19], &[19, 9]]).unusual(19));
     matmul.extend([
         form(Layouts, "broadcast-batches", &[&[2, 1, 5, 9], &[3, 9, 4]]),
         form(Layouts, "shared-right", &[&[2, 3, 5, 9], &[9, 4]]),
         form(Widths, "vector-matrix", &[&[37], &[2, 37, 5]]),
+        form(Widths, "few-rows", &[&[2, 3, 517], &[2, 517, 36]]),
         form(Widths, "matrix-vector", &[&[2, 5, 37], &[37]]),
         form(Widths, "dot", &[&[1031], &[1031]]),
         form(Once, "many-batches", &[&[MANY, 1, 2], &[MANY, 2, 2]]),
