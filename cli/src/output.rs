@@ -1,7 +1,7 @@
 //! Results on stdout, and everything else on stderr. Use these in place of `println!`, which panics
 //! when the reader has gone.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use anyhow::{Context, Result};
@@ -26,6 +26,27 @@ pub fn line(text: impl Display) -> Result<()> {
 /// Writes one JSON value, as one line, to stdout.
 pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string(value)?)
+}
+
+/// Shows a value as JSON without holding the text, which for a tensor can outgrow memory.
+pub struct Json<'a, T>(pub &'a T);
+
+impl<T: Serialize> Display for Json<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        struct Sink<'a, 'b>(&'a mut fmt::Formatter<'b>);
+        impl Write for Sink<'_, '_> {
+            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                let text = str::from_utf8(bytes).map_err(io::Error::other)?;
+                self.0.write_str(text).map_err(io::Error::other)?;
+                Ok(bytes.len())
+            }
+
+            fn flush(&mut self) -> io::Result<()> {
+                Ok(())
+            }
+        }
+        serde_json::to_writer(Sink(f), self.0).map_err(|_| fmt::Error)
+    }
 }
 
 /// Writes a line to stderr.

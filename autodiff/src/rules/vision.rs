@@ -125,10 +125,10 @@ impl Filters {
             dilation,
         } = self.slide.window;
         ConvOptions::new()
-            .stride(stride)
-            .padding(padding)
-            .dilation(dilation)
-            .groups(self.groups)
+            .with_stride(stride)
+            .with_padding(padding)
+            .with_dilation(dilation)
+            .with_groups(self.groups)
     }
 
     /// The gradient of the weight, from the side that the kernel slides over and the side that has

@@ -180,13 +180,13 @@ fn attention_with_shared_heads_masks_and_blind_queries() {
         ];
         let seen = normal(&[4, queries, keys], 9, DType::F64).gt(0).unwrap();
         for causal in [false, true] {
-            let options = AttentionOptions::new().causal(causal);
+            let options = AttentionOptions::new().with_causal(causal);
             check(&shapes[..3], |x| x[0].attention(&x[1], &x[2], options));
             check(&shapes[..3], |x| {
-                x[0].attention(&x[1], &x[2], options.mask(&seen).scale(0.3))
+                x[0].attention(&x[1], &x[2], options.with_mask(&seen).with_scale(0.3))
             });
             check(&shapes, |x| {
-                x[0].attention(&x[1], &x[2], options.mask(&x[3]))
+                x[0].attention(&x[1], &x[2], options.with_mask(&x[3]))
             });
         }
     }
@@ -199,7 +199,11 @@ fn attention_in_blocks_agrees_with_its_decomposition() -> Result<()> {
         let [q, k, v] =
             [0, 1, 2].map(|at| variable(&normal(&shapes[at], at as u64, DType::F32)).unwrap());
         let gradients = |mask: &Tensor| {
-            let attended = q.attention(&k, &v, AttentionOptions::new().causal(true).mask(mask))?;
+            let attended = q.attention(
+                &k,
+                &v,
+                AttentionOptions::new().with_causal(true).with_mask(mask),
+            )?;
             grad(&attended.sin()?.sum_all()?, &[&q, &k, &v])
         };
         // A tracked mask takes the decomposition.
@@ -214,10 +218,10 @@ fn attention_in_blocks_agrees_with_its_decomposition() -> Result<()> {
 #[test]
 fn vision_ops() {
     let options = ConvOptions::new()
-        .stride([2, 1])
-        .padding([1, 2])
-        .dilation([1, 2])
-        .groups(2);
+        .with_stride([2, 1])
+        .with_padding([1, 2])
+        .with_dilation([1, 2])
+        .with_groups(2);
     check(&[&[2, 4, 6, 4], &[2, 2, 3, 2], &[2]], |x| {
         x[0].conv2d(&x[1], Some(&x[2]), options)
     });
@@ -225,15 +229,21 @@ fn vision_ops() {
         x[0].conv_transpose2d(&x[1], Some(&x[2]), options, [1, 1])
     });
     check(&[&[2, 9], &[3, 2, 2]], |x| {
-        x[0].conv1d(&x[1], None, ConvOptions::new().stride([3]).padding([3]))
+        x[0].conv1d(
+            &x[1],
+            None,
+            ConvOptions::new().with_stride([3]).with_padding([3]),
+        )
     });
     let pool = PoolOptions::new([3, 2])
-        .stride([2, 1])
-        .padding([1, 1])
-        .ceil_mode(true);
-    check(&[&[2, 2, 6, 4]], |x| x[0].max_pool2d(pool.dilation([1, 2])));
+        .with_stride([2, 1])
+        .with_padding([1, 1])
+        .with_ceil_mode(true);
+    check(&[&[2, 2, 6, 4]], |x| {
+        x[0].max_pool2d(pool.with_dilation([1, 2]))
+    });
     check(&[&[1, 2, 6, 4]], |x| {
-        x[0].avg_pool2d(pool.count_include_pad(false))
+        x[0].avg_pool2d(pool.with_count_include_pad(false))
     });
     check(&[&[2, 3, 2], &[3], &[3], &[3], &[3]], |x| {
         x[0].batch_norm(&x[1], &positive(&x[2])?, &x[3], &x[4], 0.1)

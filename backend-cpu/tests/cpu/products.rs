@@ -96,7 +96,7 @@ fn large_products_are_right_and_do_not_depend_on_the_threads() {
             random([2, 2, 600, 24], 6),
             random([2, 2, 600, 72], 7),
         );
-        let causal = AttentionOptions::new().causal(true);
+        let causal = AttentionOptions::new().with_causal(true);
         check(
             "attention",
             1e-5,
@@ -106,10 +106,10 @@ fn large_products_are_right_and_do_not_depend_on_the_threads() {
     }
     let (x, weight) = (random([2, 96, 41, 37], 8), random([26, 48, 3, 3], 9));
     let options = ConvOptions::new()
-        .padding([2, 1])
-        .stride([1, 2])
-        .dilation([2, 1])
-        .groups(2);
+        .with_padding([2, 1])
+        .with_stride([1, 2])
+        .with_dilation([2, 1])
+        .with_groups(2);
     check(
         "conv2d",
         1e-3,

@@ -88,14 +88,14 @@ fn any_arguments_give_a_readable_tensor_or_a_refusal() {
             d.integer(),
         );
         let conv = ConvOptions::new()
-            .stride(d.pair())
-            .padding(d.pair())
-            .dilation(d.pair())
-            .groups(d.size());
+            .with_stride(d.pair())
+            .with_padding(d.pair())
+            .with_dilation(d.pair())
+            .with_groups(d.size());
         let pool = PoolOptions::new(d.pair())
-            .stride(d.pair())
-            .padding(d.pair())
-            .ceil_mode(d.below(2) == 0);
+            .with_stride(d.pair())
+            .with_padding(d.pair())
+            .with_ceil_mode(d.below(2) == 0);
         let result = match round % 30 {
             0 => x.reshape([d.integer(), d.integer()]),
             1 => x.expand([d.integer(), d.integer(), d.integer()]),
@@ -116,7 +116,7 @@ fn any_arguments_give_a_readable_tensor_or_a_refusal() {
             16 => x.matmul(&y),
             17 => x.linear(&y, None),
             18 => x.rope(&y, &z, d.below(2) == 0),
-            19 => x.attention(&y, &y, AttentionOptions::new().causal(true)),
+            19 => x.attention(&y, &y, AttentionOptions::new().with_causal(true)),
             20 => x.cross_entropy(&index, Some(d.integer())),
             21 => x.conv2d(&y, None, conv),
             22 => x.conv_transpose2d(&y, None, conv, d.pair()),

@@ -1,5 +1,6 @@
 //! `tensorjack replay`.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -110,7 +111,11 @@ pub fn run(args: Args) -> Result<Outcome> {
 
 impl Tally {
     /// Counts a result, and gives what there is to say about it.
-    fn count(&mut self, result: &Replayed, show_outputs: bool) -> Option<String> {
+    fn count<'a>(
+        &mut self,
+        result: &'a Replayed,
+        show_outputs: bool,
+    ) -> Option<Box<dyn Display + 'a>> {
         let name = result.name();
         let (count, line) = if result.passed() {
             (&mut self.passed, None)
@@ -124,12 +129,10 @@ impl Tally {
         } else if let Some(error) = result.error() {
             (&mut self.errors, Some(format!("ERROR {name}: {error}")))
         } else {
-            (
-                &mut self.unjudged,
-                show_outputs.then(|| serde_json::json!(result).to_string()),
-            )
+            self.unjudged += 1;
+            return show_outputs.then(|| Box::new(output::Json(result)) as _);
         };
         *count += 1;
-        line
+        line.map(|line| Box::new(line) as _)
     }
 }

@@ -154,9 +154,13 @@ pub(super) fn invoke(
         (&Call::RmsNorm { eps }, [x] | [x, _]) => x.rms_norm(args.get(1).copied(), eps),
         (&Call::Rope { interleaved }, [x, cos, sin]) => x.rope(cos, sin, interleaved),
         (&Call::Attention { causal, scale }, [q, k, v] | [q, k, v, _]) => {
-            let options = AttentionOptions::new().causal(causal);
-            let options = scale.map_or(options, |scale| options.scale(scale));
-            q.attention(k, v, args.get(3).map_or(options, |mask| options.mask(mask)))
+            let options = AttentionOptions::new().with_causal(causal);
+            let options = scale.map_or(options, |scale| options.with_scale(scale));
+            q.attention(
+                k,
+                v,
+                args.get(3).map_or(options, |mask| options.with_mask(mask)),
+            )
         }
         (&Call::CrossEntropy { ignore_index }, [logits, target]) => {
             logits.cross_entropy(target, Some(ignore_index))
@@ -286,17 +290,19 @@ fn arg_extreme(
 
 fn conv_options<const AXES: usize>(conv: &Convolution) -> Result<ConvOptions<AXES>, String> {
     let options = ConvOptions::new()
-        .stride(conv.stride.get()?)
-        .padding(conv.padding.get()?);
-    Ok(options.dilation(conv.dilation.get()?).groups(conv.groups))
+        .with_stride(conv.stride.get()?)
+        .with_padding(conv.padding.get()?);
+    Ok(options
+        .with_dilation(conv.dilation.get()?)
+        .with_groups(conv.groups))
 }
 
 fn pool_options(pool: &Pooling) -> Result<PoolOptions, String> {
-    let options = PoolOptions::new(pool.kernel_size.get()?).stride(pool.stride().get()?);
+    let options = PoolOptions::new(pool.kernel_size.get()?).with_stride(pool.stride().get()?);
     let options = options
-        .padding(pool.padding.get()?)
-        .dilation(pool.dilation.get()?);
+        .with_padding(pool.padding.get()?)
+        .with_dilation(pool.dilation.get()?);
     Ok(options
-        .ceil_mode(pool.ceil_mode)
-        .count_include_pad(pool.count_include_pad))
+        .with_ceil_mode(pool.ceil_mode)
+        .with_count_include_pad(pool.count_include_pad))
 }

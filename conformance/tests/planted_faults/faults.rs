@@ -395,7 +395,9 @@ pub const MEANINGS: &[Fault] = &[
                 c.x().attention(
                     &c.inputs[1],
                     &c.inputs[2],
-                    tensorjack::AttentionOptions::new().scale(scale).mask(&seen),
+                    tensorjack::AttentionOptions::new()
+                        .with_scale(scale)
+                        .with_mask(&seen),
                 )
             }
             _ => c.right(),

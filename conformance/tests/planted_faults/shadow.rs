@@ -19,7 +19,7 @@ fn model(device: &Device) -> Result<Vec<f32>> {
         .transpose(1, 2)?
         .rms_norm(None, 1e-5)?
         .unsqueeze(1)?;
-    let x = x.attention(&x, &x, AttentionOptions::new().causal(true))?;
+    let x = x.attention(&x, &x, AttentionOptions::new().with_causal(true))?;
     let x = x
         .linear(&random(&[12, 16], 3)?, None)?
         .gelu()?

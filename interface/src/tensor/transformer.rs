@@ -24,7 +24,7 @@ impl<'a> AttentionOptions<'a> {
 
     /// A mask that broadcasts to `[batch, heads, queries, keys]`: bool, where true is seen, or
     /// floats to add to the scaled scores.
-    pub fn mask(self, mask: &'a Tensor) -> Self {
+    pub fn with_mask(self, mask: &'a Tensor) -> Self {
         Self {
             mask: Some(mask),
             ..self
@@ -32,12 +32,12 @@ impl<'a> AttentionOptions<'a> {
     }
 
     /// Hides later keys from each query, with the last query lined up with the last key.
-    pub fn causal(self, causal: bool) -> Self {
+    pub fn with_causal(self, causal: bool) -> Self {
         Self { causal, ..self }
     }
 
     /// What the scores are multiplied by.
-    pub fn scale(self, scale: f64) -> Self {
+    pub fn with_scale(self, scale: f64) -> Self {
         Self {
             scale: Some(scale),
             ..self

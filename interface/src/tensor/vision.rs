@@ -35,22 +35,22 @@ impl<const AXES: usize> ConvOptions<AXES> {
     }
 
     /// The distance between windows.
-    pub fn stride(self, stride: [usize; AXES]) -> Self {
+    pub fn with_stride(self, stride: [usize; AXES]) -> Self {
         Self { stride, ..self }
     }
 
     /// The zeros added on both sides.
-    pub fn padding(self, padding: [usize; AXES]) -> Self {
+    pub fn with_padding(self, padding: [usize; AXES]) -> Self {
         Self { padding, ..self }
     }
 
     /// The distance between a window's elements.
-    pub fn dilation(self, dilation: [usize; AXES]) -> Self {
+    pub fn with_dilation(self, dilation: [usize; AXES]) -> Self {
         Self { dilation, ..self }
     }
 
     /// How many separate convolutions the channels are split into.
-    pub fn groups(self, groups: usize) -> Self {
+    pub fn with_groups(self, groups: usize) -> Self {
         Self { groups, ..self }
     }
 
@@ -97,30 +97,30 @@ impl PoolOptions {
     }
 
     /// The distance between windows.
-    pub fn stride(mut self, stride: [usize; 2]) -> Self {
+    pub fn with_stride(mut self, stride: [usize; 2]) -> Self {
         self.window.stride = stride;
         self
     }
 
     /// The positions added on both sides: at most half of the kernel.
-    pub fn padding(mut self, padding: [usize; 2]) -> Self {
+    pub fn with_padding(mut self, padding: [usize; 2]) -> Self {
         self.window.padding = padding;
         self
     }
 
     /// The distance between a window's elements. Only max pooling takes one above 1.
-    pub fn dilation(mut self, dilation: [usize; 2]) -> Self {
+    pub fn with_dilation(mut self, dilation: [usize; 2]) -> Self {
         self.window.dilation = dilation;
         self
     }
 
     /// Whether to keep a last window that hangs over the edge.
-    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+    pub fn with_ceil_mode(self, ceil_mode: bool) -> Self {
         Self { ceil_mode, ..self }
     }
 
     /// Whether padding counts in an average's divisor, as it does by default.
-    pub fn count_include_pad(self, count_include_pad: bool) -> Self {
+    pub fn with_count_include_pad(self, count_include_pad: bool) -> Self {
         Self {
             count_include_pad,
             ..self

@@ -73,7 +73,7 @@ impl SelfAttention {
         let project = |linear: &Linear| linear.forward(x)?.reshape(by_head)?.transpose(1, 2);
         let (q, k) = (project(&self.query)?, project(&self.key)?);
         let unmasked = AttentionOptions::new();
-        let options = mask.map_or(unmasked, |mask| unmasked.mask(mask));
+        let options = mask.map_or(unmasked, |mask| unmasked.with_mask(mask));
         let heads = q.attention(&k, &project(&self.value)?, options)?;
         heads.transpose(1, 2)?.flatten(2, 3)?.observe(&self.path)
     }

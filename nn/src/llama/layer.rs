@@ -96,7 +96,7 @@ impl Attention {
             Some((cache, len)) => cache.append(&k, &v, len)?,
             None => (k, v),
         };
-        let heads = q.attention(&k, &v, AttentionOptions::new().causal(true))?;
+        let heads = q.attention(&k, &v, AttentionOptions::new().with_causal(true))?;
         self.o_proj
             .forward(&heads.transpose(1, 2)?.flatten(2, 3)?)?
             .observe(&self.path)

@@ -103,8 +103,8 @@ impl ConvLayer {
         activation: Option<Activation>,
     ) -> Result<Self> {
         let options = ConvOptions::new()
-            .stride([stride; 2])
-            .padding([kernel / 2; 2]);
+            .with_stride([stride; 2])
+            .with_padding([kernel / 2; 2]);
         let shape = [outputs, inputs, kernel, kernel];
         Ok(Self {
             path: builder.path().into(),

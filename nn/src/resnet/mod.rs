@@ -146,7 +146,9 @@ impl Stem {
     }
 
     fn forward(&self, pixels: &Tensor) -> Result<Tensor> {
-        let window = PoolOptions::new([3, 3]).stride([2, 2]).padding([1, 1]);
+        let window = PoolOptions::new([3, 3])
+            .with_stride([2, 2])
+            .with_padding([1, 1]);
         let pooled = self.layer.forward(pixels)?.max_pool2d(window)?;
         pooled.observe(&self.pooler_path)?.observe(&self.path)
     }

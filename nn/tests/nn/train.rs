@@ -191,7 +191,7 @@ fn convolutions_start_within_pytorchs_bound_and_use_their_options() -> Result<()
         Builder::seeded(0, &device()),
         Tensor::randn([1, 8, 5, 5], 1, DType::F32, &device())?,
     );
-    let options = ConvOptions::new().groups(2).stride([2, 1]);
+    let options = ConvOptions::new().with_groups(2).with_stride([2, 1]);
     let layer = Conv2d::new(&root, [64, 4, 2, 2], true, options)?;
     let [weight, bias] = [0, 1].map(|index| layer.parameters()[index].tensor().unwrap());
     for tensor in [weight, bias] {
@@ -201,7 +201,12 @@ fn convolutions_start_within_pytorchs_bound_and_use_their_options() -> Result<()
         values(&layer.forward(&x)?),
         values(&x.conv2d(weight, Some(bias), options)?)
     );
-    let line = Conv1d::new(&root, [3, 8, 2], false, ConvOptions::new().dilation([3]))?;
+    let line = Conv1d::new(
+        &root,
+        [3, 8, 2],
+        false,
+        ConvOptions::new().with_dilation([3]),
+    )?;
     assert_eq!(line.forward(&x.flatten(2, 3)?)?.shape(), [1, 3, 22]);
     Ok(())
 }

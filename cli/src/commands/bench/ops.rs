@@ -49,14 +49,14 @@ fn table() -> Vec<(&'static str, Op, Vec<Shapes>)> {
                 x[0].conv2d(
                     &x[1],
                     None,
-                    ConvOptions::new().padding([x[1].size(2)? / 2; 2]),
+                    ConvOptions::new().with_padding([x[1].size(2)? / 2; 2]),
                 )
             },
             convolutions,
         ),
         (
             "causal_attention",
-            |x| x[0].attention(&x[1], &x[2], AttentionOptions::new().causal(true)),
+            |x| x[0].attention(&x[1], &x[2], AttentionOptions::new().with_causal(true)),
             vec![heads(64), heads(1024)],
         ),
         ("softmax", |x| x[0].softmax(-1), one()),
