@@ -12,7 +12,7 @@ use tensorjack::{CoreError, DType, HostBytes, Layout, Result, Spec};
 
 use crate::input::Input;
 use crate::kernels::{
-    attention, copy, create, elementwise, index, order, pool, product, reduce, rows,
+    attention, copy, create, elementwise, index, order, pool, product, reduce, rows, scan,
 };
 use crate::memory::{Block, out_of_memory};
 use crate::storage::{Data, Storage};
@@ -164,7 +164,7 @@ impl Backend for Cpu {
             Primitive::Reduce { op, dim } => {
                 reduce::reduce(self, op, &inputs[0], dim..dim + 1, output)
             }
-            Primitive::Scan { dim } => reduce::scan(self, &inputs[0], dim, output),
+            Primitive::Scan { dim } => scan::scan(self, &inputs[0], dim, output),
             Primitive::ArgReduce { op, dim } => {
                 order::arg_reduce(self, op, &inputs[0], dim, output)
             }

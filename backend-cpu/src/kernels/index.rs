@@ -7,7 +7,7 @@ use tensorjack::op::ScatterMode;
 use tensorjack::{CoreError, Layout, Result, Spec};
 
 use super::copy::{cast, copy_into};
-use super::reduce::Ring;
+use super::fold::Ring;
 use super::{STRIP, TASK, around, rows_a_task};
 use crate::backend::Cpu;
 use crate::convert::{Wide, with_bits, with_wide};

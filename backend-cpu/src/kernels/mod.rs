@@ -10,8 +10,10 @@ pub(crate) mod pool;
 pub(crate) mod product;
 pub(crate) mod reduce;
 pub(crate) mod rows;
+pub(crate) mod scan;
 
 mod arithmetic;
+mod fold;
 mod math;
 mod vector;
 

@@ -7,7 +7,7 @@ use tensorjack::op::{Extreme, ReduceOp};
 use tensorjack::{DType, Layout, Result, Spec};
 
 use super::copy::{contiguous, dense};
-use super::reduce::{Ring, fold_rows};
+use super::fold::{Ring, fold_rows};
 use super::{index, rows_a_task};
 use crate::backend::Cpu;
 use crate::convert::{Wide, with_wide};

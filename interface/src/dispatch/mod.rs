@@ -1,17 +1,21 @@
 //! The path of one op: infer, intercept, then view, kernel or decomposition.
 
+mod broadcast;
+mod kernel;
+
 use alloc::format;
 use alloc::vec::Vec;
-use core::ops::Range;
 
 use smallvec::SmallVec;
 
 use crate::backend::{Buffer, Operand, Support};
 use crate::error::require;
 use crate::one_or_more::OneOrMore;
-use crate::op::{BinaryOp, Op, Primitive, ReduceOp, TransformerOp, ViewOp};
-use crate::shape::{same_shape, with_size};
-use crate::{CoreError, Device, Layout, Result, Spec, Tensor, decompose, infer, intercept};
+use crate::op::{BinaryOp, Op, Primitive, ReduceOp, ViewOp};
+use crate::shape::same_shape;
+use crate::{CoreError, Device, Result, Spec, Tensor, decompose, infer, intercept};
+use broadcast::broadcast_operands;
+use kernel::{adopt, route, run_native};
 
 pub(crate) type Results = OneOrMore<Tensor>;
 type Operands = SmallVec<[Operand; 3]>;
@@ -184,32 +188,6 @@ fn execute(
     execute_without_kernel(op, device, operands, outputs)
 }
 
-/// Makes a kernel's buffers into tensors.
-#[inline(always)]
-fn adopt(
-    mut buffers: Vec<Buffer>,
-    operands: &[Operand],
-    outputs: &[Spec],
-    device: &Device,
-) -> Results {
-    let [output] = outputs else {
-        let tensors = buffers.into_iter().zip(outputs);
-        return Results::More(
-            tensors
-                .map(|(buffer, output)| Tensor::dense(buffer, output, device))
-                .collect(),
-        );
-    };
-    let layout = match operands.first().map(Operand::layout) {
-        Some(first) if first.is_dense() && same_shape(first.shape(), output.shape()) => {
-            first.clone()
-        }
-        _ => Layout::dense(output.shape()),
-    };
-    let operand = Operand::new(buffers.swap_remove(0), layout, output.dtype());
-    Results::One(Tensor::from_operand(operand, device))
-}
-
 /// Runs an op that was declined, or that has an empty operand or result.
 #[inline(never)]
 fn execute_without_kernel(
@@ -293,92 +271,6 @@ fn run_on_empty(op: &Primitive, first: &Tensor, output: &Spec) -> Result<Tensor>
     Tensor::full(output.shape(), value, output.dtype(), &first.device)
 }
 
-/// Who runs a call.
-#[derive(Clone, Copy)]
-enum Runner<'a> {
-    Backend,
-    Custom(&'a dyn crate::op::CustomOp),
-}
-
-#[inline(always)]
-fn route<'a>(op: &'a Op, device: &Device, operands: &[Operand]) -> (Support, Runner<'a>) {
-    let backend = &**device.backend();
-    let support = match op {
-        Op::Primitive(Primitive::Copy) => Support::Strided,
-        Op::Primitive(Primitive::Bitcast { .. }) => Support::Dense,
-        _ => backend.support(op, operands),
-    };
-    if let (Support::Declined, Op::Custom(call)) = (support, op)
-        && let Ok(custom) = call.definition()
-    {
-        return (custom.support(backend, operands), Runner::Custom(custom));
-    }
-    (support, Runner::Backend)
-}
-
-/// Runs the op as a kernel, or gives `None` if it is declined. The buffers stay in `operands`.
-#[inline(always)]
-fn run_native(
-    op: &Op,
-    device: &Device,
-    operands: &mut [Operand],
-    outputs: &[Spec],
-) -> Result<Option<Vec<Buffer>>> {
-    let (support, runner) = route(op, device, operands);
-    let backend = &**device.backend();
-    let launch = |operands: &mut [Operand]| {
-        device.count_call();
-        match (runner, op) {
-            (Runner::Custom(custom), _) => custom.run_kernel(backend, operands, outputs),
-            (Runner::Backend, Op::Primitive(primitive)) => {
-                backend.run_primitive(primitive, operands, outputs)
-            }
-            (Runner::Backend, _) => backend.run_composite(op, operands, outputs),
-        }
-    };
-    let buffers = match support {
-        Support::Declined => return Ok(None),
-        Support::Dense if !operands.iter().all(|operand| operand.layout.is_dense()) => {
-            with_dense_copies(op, device, operands, &launch)?
-        }
-        Support::Dense | Support::Strided => launch(operands)?,
-    };
-    if buffers.len() != outputs.len() {
-        let (given, wanted) = (buffers.len(), outputs.len());
-        return Err(CoreError::kernel(format!(
-            "{}: {device} gave {given} results, not {wanted}",
-            op.name()
-        )));
-    }
-    Ok(Some(buffers))
-}
-
-/// Calls `launch` with a dense copy in place of each operand that is not dense.
-#[inline(never)]
-fn with_dense_copies(
-    op: &Op,
-    device: &Device,
-    operands: &mut [Operand],
-    launch: &dyn Fn(&mut [Operand]) -> Result<Vec<Buffer>>,
-) -> Result<Vec<Buffer>> {
-    let mut originals = Vec::new();
-    let copied = operands
-        .iter_mut()
-        .enumerate()
-        .try_for_each(|(position, operand)| {
-            if !operand.layout.is_dense() {
-                let copy = dense_copy(operand, device).map_err(|error| error.within(op.name()))?;
-                originals.push((position, core::mem::replace(operand, copy)));
-            }
-            Ok(())
-        });
-    let buffers = copied.and_then(|()| launch(operands));
-    for (position, original) in originals {
-        operands[position] = original;
-    }
-    buffers
-}
-
 /// A row-major copy from offset 0, which no interceptor sees.
 pub(crate) fn dense_copy(operand: &Operand, device: &Device) -> Result<Operand> {
     let mut input = [operand.clone()];
@@ -388,44 +280,4 @@ pub(crate) fn dense_copy(operand: &Operand, device: &Device) -> Result<Operand> 
             .into_first()
             .operand,
     )
-}
-
-/// Expands the operands that the op broadcasts, so that no backend needs the rules. Gives the
-/// position and the former layout of each that changed.
-#[inline]
-fn broadcast_operands(op: &Op, operands: &mut [Operand], outputs: &[Spec]) -> Vec<(usize, Layout)> {
-    let (shape, mut former) = (outputs[0].shape(), Vec::new());
-    let mut expand = |operands: &mut [Operand], positions: Range<usize>, shape: &[usize]| {
-        for position in positions {
-            let layout = &mut operands[position].layout;
-            if !same_shape(layout.shape(), shape) {
-                let expanded = layout.expanded(shape);
-                former.push((position, core::mem::replace(layout, expanded)));
-            }
-        }
-    };
-    let count = operands.len();
-    match op {
-        Op::Primitive(Primitive::Binary(_) | Primitive::Compare(_) | Primitive::Select)
-        | Op::Elementwise(_)
-            if operands.iter().any(|x| !same_shape(x.shape(), shape)) =>
-        {
-            expand(operands, 0..count, shape);
-        }
-        Op::Primitive(Primitive::Matmul { .. }) => {
-            let (rank, depth) = (shape.len(), operands[0].shape()[operands[0].rank() - 1]);
-            expand(operands, 0..1, &with_size(shape, rank - 1, depth));
-            expand(operands, 1..2, &with_size(shape, rank - 2, depth));
-        }
-        Op::Transformer(TransformerOp::Rope { .. }) => {
-            let last = shape.len() - 1;
-            expand(operands, 1..count, &with_size(shape, last, shape[last] / 2));
-        }
-        Op::Transformer(TransformerOp::Attention { .. }) => {
-            let keys = operands[1].shape()[2];
-            expand(operands, 3..count, &with_size(shape, 3, keys));
-        }
-        _ => {}
-    }
-    former
 }
