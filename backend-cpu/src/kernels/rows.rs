@@ -6,7 +6,7 @@ use tensorjack::{Result, Spec};
 
 use super::copy::untransposed;
 use super::vector::{self, load_partial, splat};
-use super::{STRIP, math, rows_a_task};
+use super::{STRIP, math, rows_a_task, task_len};
 use crate::backend::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
@@ -25,7 +25,7 @@ fn each_row(
     cpu.filled(output.byte_len(), |out| {
         parallel::chunks(
             out,
-            rows_a_task(2 * len) * row_bytes,
+            (task_len(output.numel()) / 2).div_ceil(len) * row_bytes,
             |([read, write], extra): &mut ([Scratch; 2], _), first, chunk| {
                 for (row, out) in (first / row_bytes..).zip(chunk.chunks_exact_mut(row_bytes)) {
                     let values = input.read(cpu.level, row * len, len, read);
@@ -106,15 +106,20 @@ pub(crate) fn norm(
     each_row(cpu, x, len, output, |_, x, out, _| {
         dispatch!(cpu.level, simd => {
             // The mean in two parts: one f32 is too coarse when the mean is far larger than the spread.
-            let mean = if centred { (vector::sum_about::<_, false>(simd, x, 0.0) * share) as f32 } else { 0.0 };
-            let rest = if centred { vector::sum_about::<_, false>(simd, x, mean) * share } else { 0.0 };
-            let variance = vector::sum_about::<_, true>(simd, x, mean) * share - rest * rest;
+            let mean = if centred { (vector::sum(simd, x) * share) as f32 } else { 0.0 };
+            // This pass reads the cache alone, so the next row and the result can come from memory.
+            let [offset, squares] = vector::moments_about(simd, x, mean, [x.as_ptr_range().end, out.as_ptr()]);
+            let rest = if centred { offset * share } else { 0.0 };
+            let variance = squares * share - rest * rest;
             let (rest, scale) = (rest as f32, (1.0 / (super::arithmetic::maximum(variance, 0.0) + eps).sqrt()) as f32);
-            match weight {
-                Some(weight) => out.iter_mut().zip(x).zip(weight).for_each(|((out, x), weight)| *out = (x - mean - rest) * scale * weight),
-                None => out.iter_mut().zip(x).for_each(|(out, x)| *out = (x - mean - rest) * scale),
+            let normal = |x: &f32| (x - mean - rest) * scale;
+            let pairs = out.iter_mut().zip(x);
+            match (weight, bias) {
+                (Some(weight), Some(bias)) => pairs.zip(weight).zip(bias).for_each(|(((out, x), weight), bias)| *out = normal(x) * weight + bias),
+                (Some(weight), None) => pairs.zip(weight).for_each(|((out, x), weight)| *out = normal(x) * weight),
+                (None, Some(bias)) => pairs.zip(bias).for_each(|((out, x), bias)| *out = normal(x) + bias),
+                (None, None) => pairs.for_each(|(out, x)| *out = normal(x)),
             }
-            out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
         })
     })
 }

@@ -72,29 +72,61 @@ pub(crate) fn fold<S: Simd>(
     }
 }
 
-/// The sum of `x - centre`, squared first if `SQUARE`. Strips add up in `f64`, so length costs no accuracy.
+/// Strips add up in `f64`, so length costs no accuracy.
 #[inline(always)]
-pub(crate) fn sum_about<S: Simd, const SQUARE: bool>(simd: S, x: &[f32], centre: f32) -> f64 {
+pub(crate) fn sum<S: Simd>(simd: S, x: &[f32]) -> f64 {
     let mut total = 0.0;
     for strip in x.chunks(super::STRIP) {
         let lanes = fold(
             simd,
             strip,
-            [0.0, centre],
+            [0.0; 2],
             #[inline(always)]
-            |total, x| {
-                if SQUARE {
-                    (x - centre).mul_add(x - centre, total)
-                } else {
-                    total + (x - centre)
-                }
-            },
+            |a, b| a + b,
             #[inline(always)]
             |a, b| a + b,
         );
         total += f64::from(lanes.reduce_sum());
     }
     total
+}
+
+/// The sum of `x - centre` and of its squares. It also prefetches as many floats from each of
+/// `wanted_next`.
+#[inline(always)]
+pub(crate) fn moments_about<S: Simd>(
+    simd: S,
+    x: &[f32],
+    centre: f32,
+    mut wanted_next: [*const f32; 2],
+) -> [f64; 2] {
+    let (lanes, mut totals) = (S::f32s::LEN, [0.0; 2]);
+    for strip in x.chunks(super::STRIP) {
+        let (mut sums, mut squares) = ([splat(simd, 0.0); 4], [splat(simd, 0.0); 4]);
+        let mut groups = strip.chunks_exact(4 * lanes);
+        for group in &mut groups {
+            for next in &mut wanted_next {
+                (0..4 * lanes)
+                    .step_by(16)
+                    .for_each(|line| prefetch(next.wrapping_add(line)));
+                *next = next.wrapping_add(4 * lanes);
+            }
+            for part in 0..4 {
+                let deviation = S::f32s::from_slice(simd, &group[part * lanes..][..lanes]) - centre;
+                sums[part] += deviation;
+                squares[part] = deviation.mul_add(deviation, squares[part]);
+            }
+        }
+        for part in groups.remainder().chunks(lanes) {
+            let deviation = load_partial(simd, part, centre) - centre;
+            sums[0] += deviation;
+            squares[0] = deviation.mul_add(deviation, squares[0]);
+        }
+        for (total, [a, b, c, d]) in totals.iter_mut().zip([sums, squares]) {
+            *total += f64::from(((a + b) + (c + d)).reduce_sum());
+        }
+    }
+    totals
 }
 
 /// The largest value, or -inf for none. With a NaN among them, it is NaN or one of the others.
