@@ -1,6 +1,7 @@
 //! Strided copies, casts and slice writes.
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use fearless_simd::Level;
@@ -17,6 +18,10 @@ use crate::storage::Storage;
 
 /// Rows that a transposing copy writes together, so that each cache line it reads is used whole.
 const BAND: usize = 32;
+
+/// Runs that end before a hardware prefetcher has caught on, and how far ahead they are asked for.
+const SHORT_RUN_BYTES: RangeInclusive<usize> = 64..=1024;
+const RUNS_AHEAD: usize = 8;
 
 pub(crate) fn dense(cpu: &Cpu, x: &Operand) -> Result<Buffer> {
     let input = Input::new(x)?;
@@ -83,6 +88,21 @@ pub(crate) fn copy_into(level: Level, input: &Input<'_>, out: &mut [u8]) -> Resu
 
 fn copy_as<T: Pod + Send + Sync>(level: Level, input: &Input<'_>, out: &mut [T]) -> Result<()> {
     let (from, walk) = (input.all::<T>(), &input.walk);
+    if let [(len, 1), (_, apart), ..] = *walk.dims()
+        && SHORT_RUN_BYTES.contains(&(len * size_of::<T>()))
+        && out.len() > 8 * TASK
+    {
+        return parallel::chunks(out, 2 * TASK, |(), start, chunk| {
+            walk.runs(start, chunk.len(), |done, at, count| {
+                let ahead = from.as_ptr().wrapping_add(at + RUNS_AHEAD * apart);
+                (0..count * size_of::<T>())
+                    .step_by(64)
+                    .for_each(|byte| vector::prefetch(ahead.wrapping_byte_add(byte)));
+                chunk[done..][..count].copy_from_slice(&from[at..][..count]);
+            });
+            Ok(())
+        });
+    }
     if !is_transposed(input) {
         return parallel::chunks(out, 2 * TASK, |(), start, chunk| {
             walk.gather(from, start, chunk);

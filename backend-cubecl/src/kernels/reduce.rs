@@ -176,9 +176,15 @@ impl Kernel for Search {
     fn write(&self) {
         let (lane, x, rows) = (Lane::new(), Reader::new(self.x), parameter());
         let (row, run, dtype) = (x.row(lane.row), self.x.run, self.x.dtype());
-        // A candidate is a key, a position and the element. NaN has the largest key at either end.
+        // A candidate is a key, the element, and its position if that is wanted. NaN has the largest
+        // key at either end.
+        let parts = if self.gives_position { 3 } else { 2 };
         let better = |a: &[Value], b: &[Value]| -> Vec<Value> {
-            let keeps_a = a[0].gt(b[0]) | (a[0].eq(b[0]) & a[1].lt(b[1]));
+            let keeps_a = if self.gives_position {
+                a[0].gt(b[0]) | (a[0].eq(b[0]) & a[2].lt(b[2]))
+            } else {
+                b[0].le(a[0])
+            };
             a.iter()
                 .zip(b)
                 .map(|(&a, &b)| keeps_a.select(a, b))
@@ -188,12 +194,17 @@ impl Kernel for Search {
             (Extreme::Max, order) => order.key,
             (Extreme::Min, order) => order.is_nan.select(order.key, !order.key),
         };
-        // Until a lane has met an element, it holds one that loses every tie.
-        let any = row.bits(uint(0), run)[0];
-        let best = [any.like(0), uint(u32::MAX), any].map(Var::new);
+        // Until a lane has met an element, it holds the row's first, which changes nothing.
+        let first = row.bits(uint(0), run)[0];
+        let best: Vec<_> = [key(first), first, uint(0)]
+            .into_iter()
+            .take(parts)
+            .map(Var::new)
+            .collect();
         lane.for_each_item(|item| {
             for (bits, i) in row.bits(item * run, run).into_iter().zip(0..) {
-                let winner = better(&best.map(Var::get), &[key(bits), item * run + i, bits]);
+                let held: Vec<_> = best.iter().map(|part| part.get()).collect();
+                let winner = better(&held, &[key(bits), bits, item * run + i]);
                 best.iter()
                     .zip(winner)
                     .for_each(|(part, value)| part.set(value));
@@ -202,18 +213,15 @@ impl Kernel for Search {
         lane.combine(&best, better);
 
         when(lane.leads, || {
-            // A part can be empty. It then repeats the row's first element, which changes nothing.
-            let found = best[1].get();
-            let position = found.eq(u32::MAX).select(uint(0), found);
             if self.gives_value {
-                Output::new(size(dtype)).store(lane.job, best[2].get());
+                Output::new(size(dtype)).store(lane.job, best[1].get());
             }
-            let position = if self.has_origins {
-                Input::new(4).load(position * rows + lane.row)
-            } else {
-                position
-            };
-            if self.gives_position {
+            if let Some(position) = best.get(2).map(|position| position.get()) {
+                let position = if self.has_origins {
+                    Input::new(4).load(position * rows + lane.row)
+                } else {
+                    position
+                };
                 Output::new(4).store(lane.job, position);
             }
         });
