@@ -2,7 +2,6 @@
 
 use tensorjack::Result;
 
-use super::Rank;
 use super::lanes::{Lane, Lanes};
 use super::product::{Operands, Product, ProductKind};
 use super::reduce::{add_parts, parts};
@@ -13,9 +12,7 @@ use crate::numeric::{encode, size, working_type};
 pub(super) fn run(gpu: &Gpu, product: Product<'_>) -> Result<Array> {
     // Eight elements of a half type fill one load, and eight packed ones share their scales.
     let b = product.b.in_runs(8);
-    let takes_fours = product.bias.is_none()
-        && product.n.is_multiple_of(4)
-        && Rank::is_worth_fitting(product.n * b.len);
+    let takes_fours = product.bias.is_none() && product.n.is_multiple_of(4);
     let product = Product {
         a: product.a.in_runs(4),
         b: if takes_fours { b.four_abreast() } else { b },

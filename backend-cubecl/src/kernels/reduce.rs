@@ -26,7 +26,7 @@ pub(crate) fn arg_reduce(gpu: &Gpu, x: &Array, op: Extreme, dim: usize) -> Resul
 fn share(gpu: &Gpu, rows: &Rows<'_>) -> Lanes {
     Lanes::new(
         gpu,
-        rows.count(),
+        rows.count() / rows.kind().abreast as usize,
         rows.len / rows.kind().run as usize,
         rows.is_contiguous(),
     )
@@ -54,7 +54,7 @@ pub(super) fn add_parts(gpu: &Gpu, parts: Array, dtype: DType) -> Result<Array> 
 }
 
 fn fold(gpu: &Gpu, x: &Array, dim: usize, multiplies: bool, dtype: DType) -> Result<Array> {
-    let rows = Rows::along(x, dim).in_runs(4);
+    let rows = Rows::along(x, dim).in_runs(4).four_abreast();
     let lanes = share(gpu, &rows);
     let result = parts(gpu, lanes.splits, rows.count(), dtype)?;
     let mut arguments = lanes.arguments();
@@ -86,28 +86,28 @@ impl Kernel for Fold {
     const NAME: &'static str = "fold";
 
     fn write(&self) {
-        let (lane, x, result) = (
-            Lane::new(),
-            Reader::new(self.x),
-            Output::new(size(self.result)),
-        );
+        let (lane, x, RowsKind { run, abreast, .. }) = (Lane::new(), Reader::new(self.x), self.x);
+        let result = Output::in_runs(size(self.result), abreast);
         let join = |a: Value, b: Value| if self.multiplies { a * b } else { a + b };
-        let total = Var::new(Value::constant(
-            working_type(self.result),
-            self.multiplies.into(),
-        ));
-        let (row, run) = (x.row(lane.row), self.x.run);
+        let neutral = Value::constant(working_type(self.result), self.multiplies.into());
+        let totals: Vec<_> = (0..abreast).map(|_| Var::new(neutral)).collect();
+        let row = x.row(lane.row * abreast);
         lane.for_each_item(|item| {
-            let joined = row
-                .numbers(item * run, run)
-                .into_iter()
-                .reduce(join)
-                .expect("a run is not empty");
-            total.set(join(total.get(), joined));
+            let numbers = row.numbers(item * run, run);
+            for (total, run) in totals.iter().zip(numbers.chunks(run as usize)) {
+                let joined = run[1..].iter().copied().fold(run[0], join);
+                total.set(join(total.get(), joined));
+            }
         });
-        lane.combine(&[total], |ours, theirs| vec![join(ours[0], theirs[0])]);
+        lane.combine(&totals, |ours, theirs| {
+            ours.iter().zip(theirs).map(|(&a, &b)| join(a, b)).collect()
+        });
         when(lane.leads, || {
-            result.store(lane.job, encode(self.result, total.get()))
+            let bits: Vec<_> = totals
+                .iter()
+                .map(|total| encode(self.result, total.get()))
+                .collect();
+            result.store_run(lane.job * abreast, &bits);
         });
     }
 }

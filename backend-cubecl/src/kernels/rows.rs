@@ -122,12 +122,14 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Reads four rows at once, if they are the columns of a matrix whose layout allows it.
+    /// Reads four rows at once, if they are the columns of a large matrix whose layout allows it.
     pub(super) fn four_abreast(self) -> Self {
         let allows = matches!(self.storage, Storage::Elements(_))
             && self.stride > 1
             && self.stride.is_multiple_of(4)
-            && self.starts.keeps_runs(4);
+            && self.starts.keeps_runs(4)
+            && self.count().is_multiple_of(4)
+            && Rank::is_worth_fitting(self.count() * self.len);
         Self {
             abreast: if allows { 4 } else { 1 },
             ..self

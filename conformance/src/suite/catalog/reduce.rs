@@ -26,6 +26,7 @@ pub fn lanes() -> Vec<Form> {
         (Widths, &[2, 257], 1),
         (Once, &[2, 1025], 1),
         (Once, &[1031, 3], 0),
+        (Widths, &[2, 523, 36], 1),
         (Widths, &[MANY], 0),
         (Once, &[MANY, 3], 1),
         (Once, &[2, MANY], 0),
