@@ -6,7 +6,7 @@ use tensorjack::{Result, Spec};
 
 use super::copy::untransposed;
 use super::vector::{self, load_partial, splat};
-use super::{STRIP, math, rows_a_task, task_len};
+use super::{STRIP, math, task_len};
 use crate::backend::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
