@@ -15,7 +15,7 @@ const TRUTH: &[DType] = &[Bool, F32, F16, BF16, F64, I32, U32, I64, U8];
 
 /// The lengths and placings of a lane at which kernels change their method.
 pub fn lanes() -> Vec<Form> {
-    let lanes: [(Scope, &[usize], i64); 14] = [
+    let lanes: [(Scope, &[usize], i64); 15] = [
         (Grid, &[3, 5, 16], -1),
         (Layouts, &[3, 37, 5], 1),
         (Widths, &[67, 33], 0),
