@@ -24,6 +24,8 @@ struct Shared {
     info: DeviceInfo,
     /// One bit for each supported dtype.
     dtypes: u64,
+    /// The same, with those that are only stored.
+    stored_dtypes: u64,
     meter: Arc<Meter>,
     backend_meters: bool,
 }
@@ -31,14 +33,16 @@ struct Shared {
 impl Device {
     /// A new device on `backend`, outside the registry and equal to no other.
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        let supported = DType::ALL
-            .iter()
-            .filter(|&&dtype| backend.supports_dtype(dtype));
-        let dtypes = supported.fold(0, |bits, &dtype| bits | 1 << dtype as u32);
+        let bits = |has: &dyn Fn(DType) -> bool| {
+            let dtypes = DType::ALL.iter().filter(|&&dtype| has(dtype));
+            dtypes.fold(0, |bits, &dtype| bits | 1 << dtype as u32)
+        };
+        let dtypes = bits(&|dtype| backend.supports_dtype(dtype));
         let meter = backend.meter();
         let shared = Shared {
             info: backend.info(),
             dtypes,
+            stored_dtypes: dtypes | bits(&|dtype| backend.stores_dtype(dtype)),
             backend_meters: meter.is_some(),
             meter: meter.unwrap_or_else(Meter::new),
             backend,
@@ -46,6 +50,15 @@ impl Device {
         Self {
             shared: Arc::new(shared),
             chain: Chain::default(),
+        }
+    }
+
+    /// As [`new`](Self::new), carrying this handle's interceptors: for a backend that wraps this one's.
+    #[must_use]
+    pub fn with_backend(&self, backend: Arc<dyn Backend>) -> Self {
+        Self {
+            chain: self.chain.clone(),
+            ..Self::new(backend)
         }
     }
 
@@ -59,10 +72,22 @@ impl Device {
         self.info().kind() == DeviceKind::Cpu
     }
 
-    /// Whether tensors of `dtype` can live here.
+    /// Whether every op that takes `dtype` runs here.
     #[inline]
     pub fn supports_dtype(&self, dtype: DType) -> bool {
         self.shared.dtypes >> dtype as u32 & 1 == 1
+    }
+
+    /// Whether tensors of `dtype` can live here, if only to be [moved and cast](Backend::stores_dtype).
+    #[inline]
+    pub fn stores_dtype(&self, dtype: DType) -> bool {
+        self.shared.stored_dtypes >> dtype as u32 & 1 == 1
+    }
+
+    /// Whether some dtype is stored and not supported.
+    #[inline]
+    pub(crate) fn has_storage_dtypes(&self) -> bool {
+        self.shared.stored_dtypes != self.shared.dtypes
     }
 
     /// The backend, to wrap it or to downcast it through [`Any`](core::any::Any).
@@ -137,7 +162,7 @@ impl Device {
     /// Checks that a buffer of `bytes` of `dtype` can exist here.
     #[inline]
     pub(crate) fn check_holds(&self, op: &str, dtype: DType, bytes: usize) -> Result<()> {
-        if self.supports_dtype(dtype) && bytes as u64 <= self.info().max_buffer_bytes() {
+        if self.stores_dtype(dtype) && bytes as u64 <= self.info().max_buffer_bytes() {
             return Ok(());
         }
         Err(self.refusal(op, dtype, bytes))
@@ -145,7 +170,7 @@ impl Device {
 
     #[cold]
     fn refusal(&self, op: &str, dtype: DType, bytes: usize) -> CoreError {
-        if !self.supports_dtype(dtype) {
+        if !self.stores_dtype(dtype) {
             return CoreError::unsupported(op, dtype, self.to_string());
         }
         CoreError::BufferTooLarge {

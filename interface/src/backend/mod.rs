@@ -24,9 +24,10 @@ use crate::{CoreError, DType, HostBytes, Result, Spec};
 ///
 /// # For implementors
 ///
-/// The interface checks every call first. Shapes and dtypes are valid and supported, operands are
-/// broadcast, no operand or result is empty, and no result is over
-/// [`DeviceInfo::max_buffer_bytes`].
+/// The interface checks every call first. Shapes and dtypes are valid and supported, no operand or
+/// result is empty, and no result is over [`DeviceInfo::max_buffer_bytes`]. The operands of
+/// elementwise ops, the batch dims of `Matmul`, the tables of `Rope` and the mask of attention are
+/// already broadcast. Others, such as a norm's weight or a bias, keep their own shape.
 ///
 /// - Return one [`Buffer`] for each output spec, holding its elements in row-major order from the
 ///   start. It may be longer than that.
@@ -45,6 +46,17 @@ pub trait Backend: Any + Send + Sync {
     ///
     /// `F32`, `I32`, `U32` and `Bool` are mandatory. Answer false for a dtype you do not know.
     fn supports_dtype(&self, dtype: DType) -> bool;
+
+    /// Whether you hold `dtype` for storage, though you do not support it. Asked once for each.
+    ///
+    /// It must then work in `upload`, `download` and the primitives that only move or convert:
+    /// `Fill`, `Copy`, `Cast`, `Bitcast`, `WriteSlice` and the values of `Gather`. The interface
+    /// refuses it in the others. Composite ops are offered with it, so check dtypes in
+    /// [`support`](Self::support). Half weights need `BF16` or `F16`, and packed ones `U8` and `F16`.
+    fn stores_dtype(&self, dtype: DType) -> bool {
+        let _ = dtype;
+        false
+    }
 
     /// Makes a buffer from elements of `dtype`. The bytes may be unaligned.
     fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer>;
@@ -88,6 +100,9 @@ pub trait Backend: Any + Send + Sync {
     }
 
     /// Waits for all work so far, and reports a failure that no call has reported yet.
+    ///
+    /// With several pending, report any one. The others may be dropped or kept for the next calls,
+    /// one each, but the download of a value that depends on any of them must still fail.
     fn synchronize(&self) -> Result<()> {
         Ok(())
     }

@@ -1,9 +1,10 @@
 //! Handing a valid call to a backend's kernel, or to a custom op's.
 
 use alloc::format;
+use alloc::string::ToString;
 use alloc::vec::Vec;
 
-use super::{Results, dense_copy};
+use super::{Results, dense};
 use crate::backend::{Buffer, Operand, Support};
 use crate::op::{Op, Primitive};
 use crate::shape::same_shape;
@@ -44,9 +45,12 @@ pub(super) fn run_native(
     operands: &mut [Operand],
     outputs: &[Spec],
 ) -> Result<Option<Vec<Buffer>>> {
+    if device.has_storage_dtypes() {
+        check_computes(op, device, operands)?;
+    }
     let (support, runner) = route(op, device, operands);
     let backend = &**device.backend();
-    let launch = |operands: &mut [Operand]| {
+    let launch = |operands: &mut [Operand], outputs: &[Spec]| {
         device.count_call();
         match (runner, op) {
             (Runner::Custom(custom), _) => custom.run_kernel(backend, operands, outputs),
@@ -59,9 +63,9 @@ pub(super) fn run_native(
     let buffers = match support {
         Support::Declined => return Ok(None),
         Support::Dense if !operands.iter().all(|operand| operand.layout.is_dense()) => {
-            with_dense_copies(op, device, operands, &launch)?
+            dense::run(op, device, operands, outputs, &launch)?
         }
-        Support::Dense | Support::Strided => launch(operands)?,
+        Support::Dense | Support::Strided => launch(operands, outputs)?,
     };
     if buffers.len() != outputs.len() {
         let (given, wanted) = (buffers.len(), outputs.len());
@@ -73,30 +77,25 @@ pub(super) fn run_native(
     Ok(Some(buffers))
 }
 
-/// Calls `launch` with a dense copy in place of each operand that is not dense.
+/// Refuses a primitive that computes in a dtype that the device only stores.
 #[inline(never)]
-fn with_dense_copies(
-    op: &Op,
-    device: &Device,
-    operands: &mut [Operand],
-    launch: &dyn Fn(&mut [Operand]) -> Result<Vec<Buffer>>,
-) -> Result<Vec<Buffer>> {
-    let mut originals = Vec::new();
-    let copied = operands
-        .iter_mut()
-        .enumerate()
-        .try_for_each(|(position, operand)| {
-            if !operand.layout.is_dense() {
-                let copy = dense_copy(operand, device).map_err(|error| error.within(op.name()))?;
-                originals.push((position, core::mem::replace(operand, copy)));
-            }
-            Ok(())
-        });
-    let buffers = copied.and_then(|()| launch(operands));
-    for (position, original) in originals {
-        operands[position] = original;
+fn check_computes(op: &Op, device: &Device, operands: &[Operand]) -> Result<()> {
+    use Primitive::{Bitcast, Cast, Copy, Fill, Gather, WriteSlice};
+    let computed = match op {
+        Op::Primitive(Fill { .. } | Copy | Cast { .. } | Bitcast { .. } | WriteSlice { .. }) => &[],
+        // Its index is computed with.
+        Op::Primitive(Gather { .. }) => &operands[1..],
+        Op::Primitive(_) => operands,
+        _ => &[],
+    };
+    match computed.iter().find(|x| !device.supports_dtype(x.dtype)) {
+        Some(x) => Err(CoreError::unsupported(
+            op.name(),
+            x.dtype,
+            device.to_string(),
+        )),
+        None => Ok(()),
     }
-    buffers
 }
 
 /// Makes a kernel's buffers into tensors.

@@ -1,6 +1,7 @@
 //! The path of one op: infer, intercept, then view, kernel or decomposition.
 
 mod broadcast;
+mod dense;
 mod kernel;
 
 use alloc::format;

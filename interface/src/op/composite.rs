@@ -1,8 +1,9 @@
 //! The ops that have a decomposition, by family.
 //!
 //! Operands are listed in parentheses, with `?` on those that may be left out. Each op means what
-//! the [`Tensor`](crate::Tensor) method of its name means. A backend gets operands already
-//! broadcast, and never empty.
+//! the [`Tensor`](crate::Tensor) method of its name means. A backend gets no empty operand.
+//! Those of elementwise ops, the tables of `Rope` and the mask of `Attention` are already broadcast;
+//! weights, biases and statistics keep their own shape.
 #![allow(missing_docs, reason = "each variant documents its fields")]
 
 use alloc::vec::Vec;
