@@ -69,6 +69,7 @@ struct Log {
     used: BTreeSet<String>,
     warned_of_blocks: bool,
     warned_of_dtypes: bool,
+    warned_of_device: bool,
 }
 
 impl Builder {
@@ -159,7 +160,11 @@ impl Builder {
                 format.convert(self.initial(*seed, &name, &shape, init)?.into())?
             }
             Source::Checkpoint(checkpoint) => {
-                format.load(self.take(checkpoint, &name, &shape)?, shape, self.device())?
+                let stored = self.take(checkpoint, &name, &shape)?;
+                if format == WeightFormat::Stored {
+                    self.warn_if_not_held(&name, stored);
+                }
+                format.load(stored, shape, self.device())?
             }
         };
         let value = match value {
@@ -255,6 +260,17 @@ impl Builder {
             );
         }
         fitting.map_or(WeightFormat::Stored, WeightFormat::Quantized)
+    }
+
+    fn warn_if_not_held(&self, name: &str, stored: &Stored) {
+        let device = self.device();
+        if let Some(dtype) = stored.widened_on_host(device)
+            && !std::mem::replace(&mut self.log().warned_of_device, true)
+        {
+            tracing::warn!(
+                "{device} cannot hold {dtype}, so {name} and any like it become f32 and take twice the memory"
+            );
+        }
     }
 
     fn warn_if_widened(&self, name: &str, held: DType) {

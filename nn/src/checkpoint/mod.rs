@@ -79,7 +79,8 @@ impl Checkpoint {
         self.get(name).ok().map(|(_, stored)| stored.shape())
     }
 
-    /// A tensor on `device`, in the dtype that the file has.
+    /// A tensor on `device`, in the dtype that the file has, or in `f32` if that is a half type
+    /// that the device cannot hold.
     pub fn tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
         let (name, stored) = self.get(name)?;
         self.check_readable(name, stored)?;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use half::{bf16, f16};
 use tensorjack::quant::{QuantFormat, QuantizedTensor};
 use tensorjack::{CoreError, DType, Device, HostBytes, Result, Tensor};
 
@@ -61,6 +62,16 @@ impl Stored {
         self.bytes.as_ref()
     }
 
+    /// The tensor's dtype, if it is a half type that `device` cannot hold. It is uploaded as `f32`.
+    pub(crate) fn widened_on_host(&self, device: &Device) -> Option<DType> {
+        match self.encoding {
+            Encoding::Dense(half @ (DType::F16 | DType::BF16)) if !device.stores_dtype(half) => {
+                Some(half)
+            }
+            _ => None,
+        }
+    }
+
     pub(crate) fn upload(&self, device: &Device) -> Result<ParameterValue> {
         self.upload_rows(0..self.rows(), device)
     }
@@ -77,6 +88,9 @@ impl Stored {
         }
         let bytes = self.row_bytes(rows)?;
         match (&self.encoding, &shape[..]) {
+            _ if let Some(dtype) = self.widened_on_host(device) => {
+                Ok(Tensor::from_vec(widen(&bytes, dtype)?, shape, device)?.into())
+            }
             (&Encoding::Dense(dtype), _) => {
                 Ok(Tensor::from_bytes(bytes, shape, dtype, device)?.into())
             }
@@ -122,4 +136,16 @@ impl Stored {
         }
         Ok(bytes.into())
     }
+}
+
+fn widen(halves: &[u8], dtype: DType) -> Result<Vec<f32>> {
+    let (halves, mut wide) = (halves.as_chunks().0, Vec::new());
+    wide.try_reserve_exact(halves.len()).map_err(|error| {
+        CoreError::oom(format!("cannot widen {} values to f32", halves.len())).with_source(error)
+    })?;
+    wide.extend(halves.iter().map(|&bytes| match dtype {
+        DType::F16 => f16::from_le_bytes(bytes).to_f32(),
+        _ => bf16::from_le_bytes(bytes).to_f32(),
+    }));
+    Ok(wide)
 }

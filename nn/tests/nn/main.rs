@@ -8,6 +8,7 @@ mod files;
 mod gguf;
 mod llama;
 mod lora;
+mod minimal_backend;
 mod module;
 mod packing;
 mod support;
