@@ -1,8 +1,9 @@
 //! Comparing a result with what was expected.
 
 use serde::{Deserialize, Serialize};
+use tensorjack::DType;
 
-use crate::array::{Array, index_of};
+use crate::array::{Array, count, index_of};
 use crate::number::Number;
 
 /// How far a float may be from the expected one: `atol + rtol * |expected|`.
@@ -55,38 +56,81 @@ impl Tolerance {
     }
 }
 
+pub(crate) fn check_spec(actual: &Array, dtype: DType, shape: &[usize]) -> Result<(), String> {
+    if actual.dtype == dtype && actual.shape == shape {
+        return Ok(());
+    }
+    Err(format!(
+        "is {} {:?}, expected {dtype} {shape:?}",
+        actual.dtype, actual.shape
+    ))
+}
+
 /// The greatest `share(position, actual element)`, or if that is above 1, words on the worst element.
 pub(crate) fn compare(
     actual: &Array,
     expected: &Array,
     share: impl Fn(usize, Number) -> f64,
 ) -> Result<f64, String> {
-    if (actual.dtype, &actual.shape) != (expected.dtype, &expected.shape) {
-        return Err(format!(
-            "is {} {:?}, expected {} {:?}",
-            actual.dtype, actual.shape, expected.dtype, expected.shape
-        ));
-    }
-    let (mut worst, mut worst_position, mut wrong) = (0.0, 0, 0);
+    check_spec(actual, expected.dtype, &expected.shape)?;
+    let mut worst = Worst::default();
     for (position, value) in actual.iter().enumerate() {
-        let share = share(position, value);
-        wrong += usize::from(share > 1.0);
-        if share > worst {
-            (worst, worst_position) = (share, position);
+        worst.add(position, value, share(position, value));
+    }
+    worst.verdict(&actual.shape, |position| {
+        expected.get(position).cast(expected.dtype)
+    })
+}
+
+/// The element that uses the greatest share of its bound, and a count of those that are over it.
+#[derive(Default)]
+pub(crate) struct Worst {
+    share: f64,
+    element: Option<(usize, Number)>,
+    wrong: usize,
+    first_wrong: usize,
+}
+
+impl Worst {
+    pub fn add(&mut self, position: usize, value: Number, share: f64) {
+        if share > 1.0 {
+            if self.wrong == 0 {
+                self.first_wrong = position;
+            }
+            self.wrong += 1;
+        }
+        if share > self.share {
+            (self.share, self.element) = (share, Some((position, value)));
         }
     }
-    if wrong == 0 {
-        return Ok(worst);
+
+    pub fn wrong(&self) -> usize {
+        self.wrong
     }
-    let ratio = match worst {
-        ..1e6 => format!(" ({worst:.2} times the bound)"),
-        _ => String::new(),
-    };
-    Err(format!(
-        "at {:?} is {}, expected {}{ratio}; {wrong} of {} elements are wrong",
-        index_of(worst_position, &actual.shape),
-        actual.get(worst_position),
-        expected.get(worst_position).cast(expected.dtype),
-        actual.len()
-    ))
+
+    pub fn first_wrong(&self) -> usize {
+        self.first_wrong
+    }
+
+    /// See [`compare`]. `expected` gives the right element at a position.
+    pub fn verdict(
+        &self,
+        shape: &[usize],
+        expected: impl Fn(usize) -> Number,
+    ) -> Result<f64, String> {
+        let Some((position, value)) = self.element.filter(|_| self.wrong > 0) else {
+            return Ok(self.share);
+        };
+        let ratio = match self.share {
+            share @ ..1e6 => format!(" ({share:.2} times the bound)"),
+            _ => String::new(),
+        };
+        Err(format!(
+            "at {:?} is {value}, expected {}{ratio}; {} of {} elements are wrong",
+            index_of(position, shape),
+            expected(position),
+            self.wrong,
+            count(shape)
+        ))
+    }
 }

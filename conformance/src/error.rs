@@ -34,6 +34,11 @@ pub enum Error {
         message: String,
     },
 
+    /// One line of a list of known failures is wrong.
+    #[error("known failures, line {line}: {message}")]
+    #[non_exhaustive]
+    KnownFailures { line: usize, message: String },
+
     /// A check ran and found a fault.
     #[error("{message}")]
     #[non_exhaustive]

@@ -47,7 +47,7 @@ pub use custom::check_custom_op;
 pub use diff::{Comparison, Diff, DiffReport};
 pub use error::Error;
 #[doc(hidden)]
-pub use harness::__run_family;
+pub use harness::__run_test;
 pub use observations::ObservationFile;
 pub use profile::{Profile, ProfileReport, ProfiledOp};
 pub use report::{Failure, Report};

@@ -1,15 +1,18 @@
 //! What must hold for every case, whatever its op: inputs stay unchanged, a second run gives the
-//! same result, and so does one that lets the backend overwrite its operands.
+//! same result, so does one that lets the backend overwrite its operands, and nothing is written
+//! outside the outputs.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tensorjack::backend::{Backend, Buffer, DeviceInfo, Operand, Support};
+use tensorjack::backend::{Buffer, Operand};
 use tensorjack::intercept::{Call, Interceptor};
 use tensorjack::op::{Op, Primitive};
-use tensorjack::{DType, Device, HostBytes, Layout, Result, Spec, Tensor};
+use tensorjack::{Device, Layout, Result, Spec, Tensor};
 
+use super::guards::Guards;
 use super::run::{Gradients, attempt, read};
+use super::wrapper::{Hook, Launch, wrap};
 use super::{CaseTensor, Script};
 use crate::Tolerance;
 use crate::array::Array;
@@ -61,11 +64,21 @@ pub(crate) fn check(
     let route = watcher.route();
 
     let has_dense_input = case.inputs.values().any(|input| input.view.is_none());
-    if route == Some(Route::Native) && case.steps.len() == 1 && has_dense_input {
-        let donor = Device::new(Arc::new(Donor(device.backend().clone())));
-        same("with operands free for reuse", &|| {
-            case.run(&case.upload(&donor)?, &donor, gradients)
-        })?;
+    let is_one_kernel = route == Some(Route::Native) && case.steps.len() == 1;
+    let run_on = |device: &Device| case.run(&case.upload(device)?, device, gradients);
+    if is_one_kernel && has_dense_input {
+        let donor = wrap(device, Arc::new(Donor));
+        same("with operands free for reuse", &|| run_on(&donor))?;
+    }
+    // The primitives that take no operand are reached only through decompositions.
+    if is_one_kernel || case.inputs.is_empty() {
+        let guards = Arc::new(Guards::default());
+        let guarded = wrap(device, guards.clone());
+        same("in memory that held other values", &|| run_on(&guarded))?;
+        match attempt(|| guards.damage(&**device.backend())) {
+            Ok(damage) => damage.map_or(Ok(()), Err)?,
+            Err(stop) => return Err(format!("reading a guard failed: {stop}")),
+        }
     }
     Ok(route)
 }
@@ -132,66 +145,27 @@ impl Interceptor for Watcher {
 }
 
 /// Hands a backend its dense operands in buffers that nothing else holds.
-struct Donor(Arc<dyn Backend>);
+struct Donor;
 
-impl Donor {
-    fn unshared(&self, inputs: &[Operand]) -> Result<Vec<Operand>> {
+impl Hook for Donor {
+    fn launch(&self, launch: &Launch<'_>, inputs: &mut [Operand]) -> Result<Vec<Buffer>> {
+        let backend = launch.backend;
         let unshare = |input: &Operand| {
             if !input.layout().is_dense() {
                 return Ok(input.clone());
             }
             let spec = [Spec::new(input.shape(), input.dtype())];
-            let buffer = self
-                .0
-                .run_primitive(&Primitive::Copy, &mut [input.clone()], &spec)?
-                .remove(0);
-            let copy = Operand::new(buffer, Layout::dense(input.shape()), input.dtype());
+            let mut copies =
+                backend.run_primitive(&Primitive::Copy, &mut [input.clone()], &spec)?;
+            let copy = Operand::new(
+                copies.remove(0),
+                Layout::dense(input.shape()),
+                input.dtype(),
+            );
             // Reading the copy makes a lazy backend give it memory.
-            self.0.download(&copy)?;
+            backend.download(&copy)?;
             Ok(copy)
         };
-        inputs.iter().map(unshare).collect()
-    }
-}
-
-impl Backend for Donor {
-    fn info(&self) -> DeviceInfo {
-        self.0.info()
-    }
-
-    fn supports_dtype(&self, dtype: DType) -> bool {
-        self.0.supports_dtype(dtype)
-    }
-
-    fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer> {
-        self.0.upload(bytes, dtype)
-    }
-
-    fn download(&self, operand: &Operand) -> Result<Vec<u8>> {
-        self.0.download(operand)
-    }
-
-    fn support(&self, op: &Op, inputs: &[Operand]) -> Support {
-        self.0.support(op, inputs)
-    }
-
-    fn run_primitive(
-        &self,
-        op: &Primitive,
-        inputs: &mut [Operand],
-        outputs: &[Spec],
-    ) -> Result<Vec<Buffer>> {
-        self.0
-            .run_primitive(op, &mut self.unshared(inputs)?, outputs)
-    }
-
-    fn run_composite(
-        &self,
-        op: &Op,
-        inputs: &mut [Operand],
-        outputs: &[Spec],
-    ) -> Result<Vec<Buffer>> {
-        self.0
-            .run_composite(op, &mut self.unshared(inputs)?, outputs)
+        launch.run(&mut inputs.iter().map(unshare).collect::<Result<Vec<_>>>()?)
     }
 }

@@ -1,7 +1,9 @@
 //! Cases: inputs, steps and what they should give, as lines of JSON.
 
 pub(crate) mod call;
+pub(crate) mod dry_run;
 pub(crate) mod file;
+mod guards;
 pub(crate) mod invariants;
 mod methods;
 pub(crate) mod replay;
@@ -9,6 +11,8 @@ pub(crate) mod run;
 mod tensor;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tiling;
+pub(crate) mod wrapper;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -78,6 +82,10 @@ impl Script {
             expect_error: None,
             contracts: false,
         }
+    }
+
+    pub fn is_tiled(&self) -> bool {
+        self.inputs.values().any(CaseTensor::is_tiled)
     }
 
     /// Checks all that can be checked without running anything.

@@ -8,10 +8,11 @@ use tensorjack::{CoreError, Device};
 
 use super::file::write_lines;
 use super::run::{Gradients, Stop, attempt};
+use super::tiling::tile_position;
 use super::{Case, CaseTensor, Script, invariants};
-use crate::Error;
 use crate::array::Array;
-use crate::compare::compare;
+use crate::compare::{Worst, check_spec};
+use crate::{Error, Tolerance};
 
 /// What came of a case, and whether that is what the case expects.
 ///
@@ -86,25 +87,29 @@ fn judge_outputs(case: &Script, outputs: &[Array]) -> Option<Result<(), String>>
         case.outputs
             .iter()
             .zip(outputs)
-            .try_for_each(|(name, actual)| {
-                let Some(CaseTensor {
-                    array: expected,
-                    bounds,
-                    ..
-                }) = expect.get(name)
-                else {
-                    return Ok(());
-                };
-                let bound =
-                    |position: usize| bounds.get(position).map_or(0.0, |bound| bound.float());
-                let share = |position, value| {
-                    tolerance.share(value, expected.get(position), bound(position))
-                };
-                compare(actual, expected, share)
-                    .map(drop)
-                    .map_err(|fault| format!("{name} {fault}"))
+            .filter_map(|(name, actual)| Some((name, actual, expect.get(name)?)))
+            .try_for_each(|(name, actual, expected)| {
+                judge_output(actual, expected, tolerance).map_err(|fault| format!("{name} {fault}"))
             }),
     )
+}
+
+fn judge_output(actual: &Array, expected: &CaseTensor, tolerance: Tolerance) -> Result<(), String> {
+    let CaseTensor { array, bounds, .. } = expected;
+    check_spec(actual, array.dtype, expected.shape())?;
+    let in_tile = |position| tile_position(position, &actual.shape, &array.shape);
+    let mut worst = Worst::default();
+    for (position, value) in actual.iter().enumerate() {
+        let at = in_tile(position);
+        let bound = bounds.get(at).map_or(0.0, |bound| bound.float());
+        worst.add(
+            position,
+            value,
+            tolerance.share(value, array.get(at), bound),
+        );
+    }
+    let verdict = worst.verdict(&actual.shape, |position| array.get(in_tile(position)));
+    verdict.map(drop)
 }
 
 /// `None` if the case expects nothing. A panic is always a fault.

@@ -97,11 +97,31 @@ impl Script {
         device: &Device,
         gradients: Option<&dyn Gradients>,
     ) -> Result<Vec<Array>> {
+        let outputs = self.apply(self.views(buffers)?, device, gradients)?;
+        outputs.iter().map(read).collect()
+    }
+
+    /// Runs the steps on inputs in `buffers`, and reads nothing.
+    pub fn launch(&self, buffers: &[Tensor], device: &Device) -> Result<Vec<Tensor>> {
+        self.apply(self.views(buffers)?, device, None)
+    }
+
+    fn views(&self, buffers: &[Tensor]) -> Result<Vec<Tensor>> {
+        let pairs = self.inputs.values().zip(buffers);
+        pairs.map(|(input, buffer)| view(input, buffer)).collect()
+    }
+
+    /// The outputs of the steps, given a tensor for each input.
+    pub fn apply(
+        &self,
+        inputs: Vec<Tensor>,
+        device: &Device,
+        gradients: Option<&dyn Gradients>,
+    ) -> Result<Vec<Tensor>> {
         let gradients =
             || gradients.ok_or_else(|| CoreError::not_implemented("gradients in this replay"));
         let mut values = BTreeMap::new();
-        for ((name, input), buffer) in self.inputs.iter().zip(buffers) {
-            let tensor = view(input, buffer)?;
+        for ((name, input), tensor) in self.inputs.iter().zip(inputs) {
             values.insert(
                 name,
                 if input.requires_grad {
@@ -141,9 +161,10 @@ impl Script {
             }
             values.extend(step.out.iter().zip(results));
         }
-        self.outputs
+        Ok(self
+            .outputs
             .iter()
-            .map(|name| read(&values[name]))
-            .collect()
+            .map(|name| values[name].clone())
+            .collect())
     }
 }

@@ -4,6 +4,7 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use tensorjack::{CoreError, DType, Layout, MAX_RANK};
 
+use super::tiling;
 use crate::array::{Array, for_each_index, try_collect};
 use crate::number::Number;
 
@@ -15,7 +16,8 @@ pub(crate) const MAX_ELEMENTS: usize = 1 << 28;
 #[serde(try_from = "Fields")]
 pub(crate) struct CaseTensor {
     pub array: Array,
-    /// Where an input lies in its buffer, if it does not simply fill it.
+    /// Where an input lies in its buffer, if it does not simply fill it. If it is larger than
+    /// `array`, that is a [tile](tiling).
     pub view: Option<Layout>,
     pub requires_grad: bool,
     /// For an expected tensor, what each element adds to the case's absolute tolerance.
@@ -34,30 +36,59 @@ impl CaseTensor {
 
     pub fn strided(array: Array, strides: Vec<usize>, offset: usize) -> Self {
         let view = Layout::strided(array.shape.iter().copied().zip(strides), offset);
+        Self::viewed(array, view)
+    }
+
+    pub fn viewed(array: Array, view: Layout) -> Self {
         Self {
             view: Some(view),
             ..Self::contiguous(array)
         }
     }
 
-    /// The bytes of the buffer. What the view skips, and a margin after it, holds NaN or a large
-    /// integer, so that a stray read shows in the result.
-    pub fn buffer(&self) -> Result<Vec<u8>, CoreError> {
+    pub fn shape(&self) -> &[usize] {
+        self.view.as_ref().map_or(&self.array.shape, Layout::shape)
+    }
+
+    pub fn is_tiled(&self) -> bool {
+        self.shape() != self.array.shape
+    }
+
+    /// The elements in the buffer. A view that is not dense has a margin after it.
+    pub fn buffer_len(&self) -> usize {
         const MARGIN: usize = 5;
-        let (elements, size) = (self.array.to_bytes(), self.array.dtype.size());
+        match &self.view {
+            Some(view) if self.is_tiled() && view.is_dense() => view.end(),
+            Some(view) => view.end() + MARGIN,
+            None => self.array.len(),
+        }
+    }
+
+    /// The bytes of the buffer. What the view skips holds [`poison`].
+    pub fn buffer(&self) -> Result<Vec<u8>, CoreError> {
+        let (dtype, size) = (self.array.dtype, self.array.dtype.size());
         let Some(view) = &self.view else {
-            return Ok(elements);
+            return Ok(self.array.to_bytes());
         };
-        let poison = match self.array.dtype {
-            DType::Bool => 1,
-            dtype if dtype.is_float() => 0xff,
-            _ => 0x5a,
-        };
-        let mut buffer = try_collect(std::iter::repeat_n(poison, (view.end() + MARGIN) * size))?;
+        let mut buffer = try_collect(std::iter::repeat_n(poison(dtype), self.buffer_len() * size))?;
+        if self.is_tiled() {
+            tiling::fill(&mut buffer, &self.array, view);
+            return Ok(buffer);
+        }
+        let elements = self.array.to_bytes();
         for (place, element) in places(view).into_iter().zip(elements.chunks(size)) {
             buffer[place * size..][..size].copy_from_slice(element);
         }
         Ok(buffer)
+    }
+}
+
+/// A byte that makes NaN or a large integer, so that a stray read shows in the result.
+pub(super) fn poison(dtype: DType) -> u8 {
+    match dtype {
+        DType::Bool => 1,
+        dtype if dtype.is_float() => 0xff,
+        _ => 0x5a,
     }
 }
 
@@ -84,6 +115,7 @@ pub(crate) fn row_major_strides(shape: &[usize]) -> Vec<usize> {
 struct Fields {
     dtype: DType,
     shape: Vec<usize>,
+    tile: Option<Vec<usize>>,
     values: Vec<Number>,
     strides: Option<Vec<usize>>,
     offset: Option<usize>,
@@ -98,6 +130,7 @@ impl TryFrom<Fields> for CaseTensor {
         let Fields {
             dtype,
             shape,
+            tile,
             values,
             strides,
             offset,
@@ -111,6 +144,7 @@ impl TryFrom<Fields> for CaseTensor {
             ));
         }
         let bounds = bounds.unwrap_or_default();
+        let (whole, shape) = (shape.clone(), tile.unwrap_or(shape));
         if Layout::dense(&shape).numel() != values.len() {
             return Err(format!(
                 "{} values do not fill shape {shape:?}",
@@ -132,10 +166,10 @@ impl TryFrom<Fields> for CaseTensor {
         }
         let array = Array::new(dtype, &shape, values.iter().map(|value| value.cast(dtype)));
         let tensor = match (strides, offset) {
-            (None, None) => Self::contiguous(array),
+            (None, None) if whole == shape => Self::contiguous(array),
             (strides, offset) => {
-                let strides = strides.unwrap_or_else(|| row_major_strides(&shape));
-                checked_view(array, strides, offset.unwrap_or(0))?
+                let strides = strides.unwrap_or_else(|| row_major_strides(&whole));
+                checked_view(array, &whole, strides, offset.unwrap_or(0))?
             }
         };
         Ok(Self {
@@ -146,20 +180,31 @@ impl TryFrom<Fields> for CaseTensor {
     }
 }
 
-fn checked_view(array: Array, strides: Vec<usize>, offset: usize) -> Result<CaseTensor, String> {
-    if strides.len() != array.rank() {
+fn checked_view(
+    array: Array,
+    shape: &[usize],
+    strides: Vec<usize>,
+    offset: usize,
+) -> Result<CaseTensor, String> {
+    if strides.len() != shape.len() {
+        return Err(format!("strides {strides:?} do not suit shape {shape:?}"));
+    }
+    let view = Layout::strided(shape.iter().copied().zip(strides), offset);
+    if view.end().max(view.numel()) > MAX_ELEMENTS {
         return Err(format!(
-            "strides {strides:?} do not suit shape {:?}",
-            array.shape
+            "the shape, strides and offset reach past the limit of {MAX_ELEMENTS} elements"
         ));
     }
-    let view = Layout::strided(array.shape.iter().copied().zip(strides), offset);
-    if view.end() > MAX_ELEMENTS {
-        return Err(format!(
-            "the strides and offset reach past the limit of {MAX_ELEMENTS} elements"
-        ));
+    match array.shape == shape {
+        true => check_agrees(&array, &view)?,
+        false => tiling::validate(&array.shape, &view)?,
     }
-    let mut occupants: Vec<_> = places(&view).into_iter().zip(array.iter()).collect();
+    Ok(CaseTensor::viewed(array, view))
+}
+
+/// Checks that the elements that share a place in the buffer are equal.
+fn check_agrees(array: &Array, view: &Layout) -> Result<(), String> {
+    let mut occupants: Vec<_> = places(view).into_iter().zip(array.iter()).collect();
     occupants.sort_by_key(|occupant| occupant.0);
     let clash = |[(here, a), (there, b)]: &[(usize, Number); 2]| {
         here == there && a != b && !(a.is_nan() && b.is_nan())
@@ -170,17 +215,17 @@ fn checked_view(array: Array, strides: Vec<usize>, offset: usize) -> Result<Case
             view.strides()
         ));
     }
-    Ok(CaseTensor {
-        view: Some(view),
-        ..CaseTensor::contiguous(array)
-    })
+    Ok(())
 }
 
 impl Serialize for CaseTensor {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("dtype", &self.array.dtype)?;
-        map.serialize_entry("shape", &self.array.shape)?;
+        map.serialize_entry("shape", self.shape())?;
+        if self.is_tiled() {
+            map.serialize_entry("tile", &self.array.shape)?;
+        }
         if let Some(view) = &self.view {
             map.serialize_entry("strides", view.strides())?;
             map.serialize_entry("offset", &view.offset())?;

@@ -49,7 +49,7 @@ pub fn randn(shape: &[usize], seed: u64, dtype: DType) -> Estimate {
     Estimate::new(dtype, shape, (0..count(shape)).map(normal).collect())
 }
 
-fn random_word(seed: u64, i: usize) -> u32 {
+pub fn random_word(seed: u64, i: usize) -> u32 {
     let block = i as u64 / 4;
     philox(
         [block as u32, (block >> 32) as u32, 0, 0],

@@ -124,12 +124,14 @@ pub fn cast(x: &Array, dtype: DType) -> Estimate {
         return x.cast(dtype).into();
     }
     // A value on its way to a half type may be rounded to f32 first.
-    let pair = |value: f64| (value, rounding_to_f32(value));
-    Estimate::new(
-        dtype,
-        &x.shape,
-        x.iter().map(Number::float).map(pair).collect(),
-    )
+    let pair = |value: Number| match value {
+        // Nor does f32 hold an integer that f64 rounds, even onto a value that it does hold.
+        Number::Int(whole) if whole as f64 as i128 != i128::from(whole) => {
+            (whole as f64, Precision::of(dtype).ulps(1.0, whole as f64))
+        }
+        _ => (value.float(), rounding_to_f32(value.float())),
+    };
+    Estimate::new(dtype, &x.shape, x.iter().map(pair).collect())
 }
 
 /// The scalar is rounded to the accumulator, and so is the result before it is rounded to a half type.

@@ -23,6 +23,7 @@ use tensorjack::DType;
 use tensorjack::op::{ElementwiseOp, Op, Precision, Primitive};
 
 pub(crate) use self::bound::Estimate;
+pub(crate) use self::create::random_word;
 use crate::array::Array;
 use crate::case::Script;
 use crate::case::call::Call;

@@ -100,8 +100,9 @@ pub fn attention(
     for_each_index(&q.shape[..3], |index| {
         let (batch, key_head) = (index[0], index[1] / (q.shape[1] / k.shape[1]));
         let weights = attention_weights(&scores([q, k], mask, causal, scale, index), precision);
-        for column in 0..v.shape[3] {
-            let value = |key| v.at(&[batch, key_head, key, column]).float();
+        let (first, width) = (v.position(&[batch, key_head, 0, 0]), v.shape[3]);
+        for column in 0..width {
+            let value = |key| v.get(first + key * width + column).float();
             let terms = weights
                 .iter()
                 .enumerate()

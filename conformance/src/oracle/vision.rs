@@ -116,15 +116,20 @@ fn convolve(
     Estimate::from_fn(x.dtype, &shape, |at| {
         let first_channel = at[1] / (weight.shape[0] / groups) * weight.shape[1];
         let mut sum = Sum::of(bias.map(|bias| bias.get(at[1]).float()));
-        for_each_index(&weight.shape[1..], |tap| {
-            let input = match (rows.source(at[2], tap[1]), columns.source(at[3], tap[2])) {
-                (Some(row), Some(column)) => {
-                    x.at(&[at[0], first_channel + tap[0], row, column]).float()
-                }
-                _ => 0.0,
-            };
-            sum.add(input * weight.at(&[at[1], tap[0], tap[1], tap[2]]).float());
-        });
+        let taps: Vec<_> = (0..rows.kernel * columns.kernel)
+            .map(|tap| {
+                let row = rows.source(at[2], tap / columns.kernel)?;
+                Some(row * columns.input + columns.source(at[3], tap % columns.kernel)?)
+            })
+            .collect();
+        for channel in 0..weight.shape[1] {
+            let plane = x.position(&[at[0], first_channel + channel, 0, 0]);
+            let kernel = weight.position(&[at[1], channel, 0, 0]);
+            for (tap, place) in taps.iter().enumerate() {
+                let input = place.map_or(0.0, |place| x.get(plane + place).float());
+                sum.add(input * weight.get(kernel + tap).float());
+            }
+        }
         sum.estimate(Precision::of(x.dtype))
     })
 }

@@ -8,15 +8,23 @@ use serde_json::{Value, json};
 use tensorjack::backend::DeviceInfo;
 
 use crate::case::Script;
+use crate::case::file::write_lines;
 use crate::{Case, Error};
+
+const MOST_LISTED: usize = 20;
 
 /// A case that failed. It prints with its worst element, and its shrunk form if it has one.
 #[derive(Debug)]
 pub struct Failure {
     name: String,
     message: String,
-    /// The shrunk case, and how it fails.
-    shrunk: Option<(Case, String)>,
+    kernels: Vec<String>,
+    /// What replaying it has shown.
+    note: Option<&'static str>,
+    /// A case that shows the failure, and how it fails if it has been shrunk.
+    case: Option<(Case, Option<String>)>,
+    /// The cases that must run before that one.
+    earlier: Vec<Script>,
     saved: Option<Result<PathBuf, Error>>,
 }
 
@@ -25,22 +33,44 @@ impl Failure {
         Self {
             name: name.into(),
             message: message.into(),
-            shrunk: None,
+            kernels: Vec::new(),
+            note: None,
+            case: None,
+            earlier: Vec::new(),
             saved: None,
         }
     }
 
+    pub(crate) fn having_run(mut self: Box<Self>, kernels: &[String]) -> Box<Self> {
+        self.kernels = kernels.into();
+        self
+    }
+
+    pub(crate) fn note(&mut self, note: &'static str) {
+        self.note = Some(note);
+    }
+
+    /// Attaches a shrunk case.
     pub(crate) fn attach(&mut self, case: Script, message: &str) {
-        self.shrunk = Some((Case(case), message.into()));
+        self.case = Some((Case(case), Some(message.into())));
+    }
+
+    /// Attaches the case as it is, with those that it needs before it.
+    pub(crate) fn attach_history(&mut self, earlier: Vec<Script>, case: Script) {
+        (self.earlier, self.case) = (earlier, Some((Case(case), None)));
+    }
+
+    pub(super) fn is_explained(&self) -> bool {
+        self.case.is_some() || self.note.is_some()
     }
 
     pub(crate) fn save(&mut self, folder: &Path, device: &DeviceInfo) {
         let name = format!("{device}-{}", self.name)
             .replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
         let path = folder.join(name).with_extension("jsonl");
-        self.saved = self.case().map(|case| {
+        self.saved = self.case().map(|Case(case)| {
             fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
-            case.save(&path).map(|()| path)
+            write_lines(&path, self.earlier.iter().chain([case])).map(|()| path)
         });
     }
 
@@ -55,21 +85,39 @@ impl Failure {
     }
 
     /// A small case that fails in the same way, with its answers. Only the first failure of each
-    /// op has one.
+    /// op has one. If it fails only after earlier cases, the saved file has those too.
     pub fn case(&self) -> Option<&Case> {
-        self.shrunk.as_ref().map(|(case, _)| case)
+        self.case.as_ref().map(|(case, _)| case)
     }
 
     pub(super) fn to_json(&self) -> Value {
         let file = self.saved.as_ref().and_then(|saved| saved.as_ref().ok());
-        json!({"name": self.name, "message": self.message, "file": file.map(|path| path.to_string_lossy())})
+        json!({
+            "name": self.name,
+            "message": self.message,
+            "kernels": self.kernels,
+            "note": self.note,
+            "earlier": self.earlier.iter().map(|case| &case.name).collect::<Vec<_>>(),
+            "file": file.map(|path| path.to_string_lossy()),
+        })
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.name, self.message)?;
-        if let Some((Case(case), message)) = &self.shrunk {
+        match self.kernels.len() {
+            0 => {}
+            1..=MOST_LISTED => write!(f, "\n  ran {}", self.kernels.join(", "))?,
+            many => write!(f, "\n  ran {many} kernels")?,
+        }
+        if let Some(note) = self.note {
+            write!(f, "\n  {note}")?;
+            for case in self.earlier.iter().take(MOST_LISTED) {
+                write!(f, "\n  after {}", case.name)?;
+            }
+        }
+        if let Some((Case(case), Some(message))) = &self.case {
             write!(f, "\n  shrunk to:{}\n    {message}", listing(case)?)?;
         }
         match &self.saved {
@@ -91,9 +139,13 @@ fn listing(case: &Script) -> Result<String, fmt::Error> {
         write!(
             text,
             "\n    {name}: {} {:?}",
-            input.array.dtype, input.array.shape
+            input.array.dtype,
+            input.shape()
         )?;
-        if let Some(view) = &input.view {
+        if input.is_tiled() {
+            write!(text, " in tiles of {:?}", input.array.shape)?;
+        }
+        if let Some(view) = input.view.as_ref().filter(|view| !view.is_dense()) {
             write!(
                 text,
                 ", strides {:?}, offset {}",

@@ -5,6 +5,7 @@ use std::fmt;
 
 use tensorjack::DType;
 
+use super::suspects::suspects;
 use super::{Record, Report, Tally, Verdict};
 use crate::markup::Escaped;
 
@@ -52,11 +53,24 @@ impl fmt::Display for Page<'_> {
             .filter(|(_, report)| report.failures().next().is_some())
         {
             writeln!(f, "<h2>Failures on {}</h2>", Escaped(&report.device))?;
+            for suspect in suspects(&report.records) {
+                writeln!(f, "<p>Suspect {}</p>", Escaped(suspect))?;
+            }
             for failure in report.failures() {
                 writeln!(
                     f,
                     r#"<pre id="{device}/{}">{}</pre>"#,
                     Escaped(failure.name()),
+                    Escaped(failure)
+                )?;
+            }
+        }
+        for report in self.0 {
+            for (failure, reason) in report.known_failures() {
+                let (device, reason) = (Escaped(&report.device), Escaped(reason));
+                writeln!(
+                    f,
+                    "<pre>Known on {device}: {reason}\n{}</pre>",
                     Escaped(failure)
                 )?;
             }
@@ -87,8 +101,9 @@ impl Page<'_> {
         )?;
         // Runs that stopped early, or had different filters, do not have the same ops.
         let mut seen = BTreeSet::new();
-        let ops = self.0.iter().flat_map(Report::ops);
-        let firsts = ops.map(|records| &records[0]);
+        let by_op: Vec<_> = self.0.iter().map(Report::ops).collect();
+        let ops = by_op.iter().flatten();
+        let firsts = ops.map(|records| records[0]);
         let mut family = "";
         for first in firsts.filter(|first| seen.insert(first.op)) {
             if first.family() != family {
@@ -96,11 +111,9 @@ impl Page<'_> {
                 writeln!(f, r#"<tr><th class="family">{family}</th></tr>"#)?;
             }
             write!(f, "<tr><th>{}</th>", first.op)?;
-            for (device, report) in self.0.iter().enumerate() {
-                let records = report
-                    .ops()
-                    .find(|records| records[0].op == first.op)
-                    .unwrap_or_default();
+            for (device, ops) in by_op.iter().enumerate() {
+                let records = ops.iter().find(|records| records[0].op == first.op);
+                let records = records.map_or(&[][..], Vec::as_slice);
                 match first.dtype {
                     Some(_) => DType::ALL
                         .iter()
@@ -118,7 +131,7 @@ impl Page<'_> {
 fn cell(
     f: &mut fmt::Formatter<'_>,
     device: usize,
-    records: &[Record],
+    records: &[&Record],
     dtype: Option<DType>,
 ) -> fmt::Result {
     let tally = Tally::of_dtype(records, dtype);
@@ -135,6 +148,7 @@ fn cell(
             ),
         ),
         None if tally.total() == 0 => ("", String::new()),
+        None if tally.known > 0 => ("failed", format!("known {}", tally.known)),
         None if tally.passed == 0 => ("unsupported", "n/a".into()),
         None if dtype.is_none() => ("passed", "kept".into()),
         None if tally.worst_share == 0.0 => (tally.route().unwrap_or("passed"), "0".into()),

@@ -3,12 +3,13 @@
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::{Failure, Record, Report, Tally};
+use super::suspects::suspects;
+use super::{Failure, Record, Report, Tally, grouped};
 
 impl Serialize for Report {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let cell = |records: &[Record]| {
-            let tally = Tally::of(records);
+        let cell = |records: Vec<&Record>| {
+            let tally = Tally::of(records.iter().copied());
             json!({
                 "op": records[0].op,
                 "dtype": records[0].dtype,
@@ -19,10 +20,10 @@ impl Serialize for Report {
                 "worst_share": tally.worst_share,
             })
         };
-        let cells = self
-            .records
-            .chunk_by(|a, b| (a.op, a.dtype) == (b.op, b.dtype))
-            .map(cell);
+        let cells = grouped(&self.records, |record| (record.op, record.dtype));
+        let known = self.known_failures().map(|(failure, reason)| {
+            json!({"name": failure.name(), "message": failure.message(), "reason": reason})
+        });
         let tally = Tally::of(&self.records);
         let summary = json!({
             "name": self.device.backend(),
@@ -33,7 +34,9 @@ impl Serialize for Report {
             "unsupported": tally.unsupported,
             "seconds": self.seconds(),
             "failures": self.failures().map(Failure::to_json).collect::<Vec<_>>(),
-            "cells": cells.collect::<Vec<_>>(),
+            "suspects": suspects(&self.records),
+            "known_failures": known.collect::<Vec<_>>(),
+            "cells": cells.into_iter().map(cell).collect::<Vec<_>>(),
         });
         summary.serialize(serializer)
     }

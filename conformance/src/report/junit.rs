@@ -14,7 +14,7 @@ impl fmt::Display for Suites<'_> {
                 r#"tests="{}" failures="{}" errors="0" skipped="{}""#,
                 tally.total(),
                 tally.failed,
-                tally.unsupported
+                tally.unsupported + tally.known
             )
         };
         writeln!(f, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
@@ -43,6 +43,11 @@ impl fmt::Display for Suites<'_> {
                     Verdict::Unsupported(reason) => {
                         write!(f, r#"<skipped message="{}"/>"#, Escaped(reason))?
                     }
+                    Verdict::Known { reason, .. } => write!(
+                        f,
+                        r#"<skipped message="known to fail: {}"/>"#,
+                        Escaped(reason)
+                    )?,
                     Verdict::Failed(failure) => {
                         write!(
                             f,

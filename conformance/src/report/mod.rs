@@ -4,11 +4,14 @@ mod failure;
 mod html;
 mod json;
 mod junit;
+pub(crate) mod suspects;
 mod table;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::fmt;
+use std::hash::Hash;
 use std::path::Path;
 use std::time::Duration;
 
@@ -35,6 +38,10 @@ pub(crate) struct Record {
     pub op: &'static str,
     pub dtype: Option<DType>,
     pub verdict: Verdict,
+    /// Whether the backend did something wrong. A known failure that passes fails without that.
+    pub faulted: bool,
+    /// The primitives and native ops that it ran.
+    pub kernels: Vec<String>,
     pub time: Duration,
 }
 
@@ -46,7 +53,22 @@ pub(crate) enum Verdict {
         route: Option<Route>,
     },
     Failed(Box<Failure>),
+    /// It failed, as the backend's author said it would.
+    Known {
+        failure: Box<Failure>,
+        reason: String,
+    },
     Unsupported(String),
+}
+
+impl Verdict {
+    /// Passed, with no error to measure.
+    pub fn passed() -> Self {
+        Self::Passed {
+            share: 0.0,
+            route: None,
+        }
+    }
 }
 
 impl Report {
@@ -65,7 +87,8 @@ impl Report {
         Tally::of(&self.records).passed
     }
 
-    /// How many cases need an optional dtype or feature that the device does not have.
+    /// How many cases need an optional dtype or feature that the device does not have, or more
+    /// memory than it must have.
     pub fn unsupported_count(&self) -> usize {
         Tally::of(&self.records).unsupported
     }
@@ -76,6 +99,16 @@ impl Report {
             .iter()
             .filter_map(|record| match &record.verdict {
                 Verdict::Failed(failure) => Some(&**failure),
+                _ => None,
+            })
+    }
+
+    /// The cases that failed [as expected](crate::Suite::with_known_failures), each with its reason.
+    pub fn known_failures(&self) -> impl Iterator<Item = (&Failure, &str)> {
+        self.records
+            .iter()
+            .filter_map(|record| match &record.verdict {
+                Verdict::Known { failure, reason } => Some((&**failure, &reason[..])),
                 _ => None,
             })
     }
@@ -94,9 +127,9 @@ impl Report {
         })
     }
 
-    /// The records of each op, which are adjacent.
-    fn ops(&self) -> impl Iterator<Item = &[Record]> {
-        self.records.chunk_by(|a, b| a.op == b.op)
+    /// The records of each op, from all families.
+    fn ops(&self) -> Vec<Vec<&Record>> {
+        grouped(&self.records, |record| record.op)
     }
 
     fn seconds(&self) -> f64 {
@@ -113,11 +146,26 @@ impl Record {
     }
 }
 
+/// The records that share each key, in the order in which the keys first come.
+fn grouped<'a, K: Eq + Hash>(
+    records: impl IntoIterator<Item = &'a Record>,
+    key: impl Fn(&'a Record) -> K,
+) -> Vec<Vec<&'a Record>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<_>>::new());
+    for record in records {
+        let place = *places.entry(key(record)).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(record);
+    }
+    groups
+}
+
 /// Counts over some records.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     passed: usize,
     failed: usize,
+    known: usize,
     unsupported: usize,
     native: usize,
     decomposed: usize,
@@ -136,18 +184,24 @@ impl Tally {
                     tally.worst_share = tally.worst_share.max(share);
                 }
                 Verdict::Failed(_) => tally.failed += 1,
+                Verdict::Known { .. } => tally.known += 1,
                 Verdict::Unsupported(_) => tally.unsupported += 1,
             }
         }
         tally
     }
 
-    fn of_dtype(records: &[Record], dtype: Option<DType>) -> Self {
-        Self::of(records.iter().filter(|record| record.dtype == dtype))
+    fn of_dtype(records: &[&Record], dtype: Option<DType>) -> Self {
+        Self::of(
+            records
+                .iter()
+                .copied()
+                .filter(|record| record.dtype == dtype),
+        )
     }
 
     fn total(self) -> usize {
-        self.passed + self.failed + self.unsupported
+        self.passed + self.failed + self.known + self.unsupported
     }
 
     /// How the backend ran these cases, if that is known.
@@ -167,6 +221,10 @@ impl fmt::Display for Tally {
             f,
             "{} passed, {} failed, {} unsupported",
             self.passed, self.failed, self.unsupported
-        )
+        )?;
+        match self.known {
+            0 => Ok(()),
+            known => write!(f, ", {known} known to fail"),
+        }
     }
 }

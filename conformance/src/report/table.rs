@@ -1,8 +1,10 @@
 //! The report as a terminal shows it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Record, Report, Tally};
+use super::suspects::{ranked_failures, suspects};
+use super::{Record, Report, Tally, Verdict, grouped};
 
 /// Failures listed beyond those that were shrunk.
 const MAX_LISTED: usize = 40;
@@ -14,16 +16,16 @@ impl fmt::Display for Report {
             f,
             "family       passed  failed  unsupported  native ops  decomposed  mixed  worst error/bound"
         )?;
-        for family in self.records.chunk_by(|a, b| a.family() == b.family()) {
+        for family in grouped(&self.records, Record::family) {
             let Tally {
                 passed,
                 failed,
                 unsupported,
                 ..
-            } = Tally::of(family);
-            let ops: Vec<_> = family
-                .chunk_by(|a, b| a.op == b.op)
-                .map(|op: &[Record]| (op[0].op, Tally::of(op)))
+            } = Tally::of(family.iter().copied());
+            let ops: Vec<_> = grouped(family.iter().copied(), |record| record.op)
+                .into_iter()
+                .map(|op| (op[0].op, Tally::of(op)))
                 .collect();
             let [native, decomposed, mixed] = ["native", "decomposed", "mixed"].map(|route| {
                 ops.iter()
@@ -45,9 +47,28 @@ impl fmt::Display for Report {
                 _ => writeln!(f)?,
             }
         }
-        let (shrunk, others): (Vec<_>, Vec<_>) = self
-            .failures()
-            .partition(|failure| failure.case().is_some());
+        let mut known = BTreeMap::<_, Vec<_>>::new();
+        for (failure, reason) in self.known_failures() {
+            known.entry(reason).or_default().push(failure.name());
+        }
+        for (reason, names) in known {
+            writeln!(
+                f,
+                "KNOWN {reason}: {} failed, from {}",
+                names.len(),
+                names[0]
+            )?;
+        }
+        for suspect in suspects(&self.records) {
+            writeln!(f, "SUSPECT {suspect}")?;
+        }
+        let failures = ranked_failures(&self.records).into_iter();
+        let failures = failures.filter_map(|i| match &self.records[i].verdict {
+            Verdict::Failed(failure) => Some(failure),
+            _ => None,
+        });
+        let (shrunk, others): (Vec<_>, Vec<_>) =
+            failures.partition(|failure| failure.is_explained());
         for failure in shrunk.iter().chain(others.iter().take(MAX_LISTED)) {
             writeln!(f, "FAIL {failure}")?;
         }

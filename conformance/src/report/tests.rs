@@ -26,6 +26,8 @@ fn report() -> Report {
         op,
         dtype: Some(dtype),
         verdict,
+        faulted: false,
+        kernels: Vec::new(),
         time: Duration::ZERO,
     };
     Report::new(

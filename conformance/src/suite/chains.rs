@@ -1,8 +1,8 @@
 //! Random chains of elementwise ops, which a backend may fuse.
 
 use serde_json::{Map, json};
-use tensorjack::DType;
 use tensorjack::op::{BinaryOp, ElementwiseOp};
+use tensorjack::{DType, Device};
 
 use super::layout::Layout;
 use super::values::{Fill, Rng};
@@ -14,11 +14,14 @@ pub(super) const PER_LAYOUT: usize = 6;
 /// A chain over square matrices and a row, with views, shared intermediates and several outputs.
 ///
 /// Every op is monotonic in each operand, so that the oracle can carry its bounds through.
-pub(super) fn chain(name: &str, dtype: DType, layout: Layout) -> Script {
+pub(super) fn chain(name: &str, dtype: DType, layout: Layout, device: &Device) -> Script {
     let mut chain = Chain {
         case: Script::named(name),
         rng: Rng::from_name(name),
         core_only: layout != Layout::Contiguous,
+        half: [DType::F16, DType::BF16]
+            .into_iter()
+            .find(|&half| device.stores_dtype(half)),
     };
     let side = chain.rng.pick(&[5, 16, 37]);
     let shapes: [&[usize]; 3] = [&[side, side], &[side, side], &[side]];
@@ -48,12 +51,14 @@ struct Chain {
     case: Script,
     rng: Rng,
     core_only: bool,
+    /// A half type that the device has.
+    half: Option<DType>,
 }
 
 impl Chain {
     /// Adds a few steps on `x`. Values stay small, since all that multiplies them is.
     fn link(&mut self, x: &str, other: &str, dtype: DType) -> String {
-        // A cast through f16 makes an f32 chain optional, so most have none.
+        // A cast through a half type hides the small errors before it, so most f32 chains have none.
         let kinds = if dtype == DType::F32 && self.core_only {
             9
         } else {
@@ -101,10 +106,10 @@ impl Chain {
             }
             _ => {
                 // A fused kernel must still round here.
-                let through = if dtype == DType::F32 {
-                    DType::F16
-                } else {
-                    DType::F32
+                let through = match (dtype, self.half) {
+                    (DType::F32, Some(half)) => half,
+                    (DType::F32, None) => return self.step("neg", &[x], json!({})),
+                    _ => DType::F32,
                 };
                 let cast = self.step("cast", &[x], json!({"dtype": through}));
                 self.step("cast", &[&cast], json!({"dtype": dtype}))

@@ -3,14 +3,16 @@
 use std::mem::{Discriminant, discriminant};
 
 use tensorjack::op::Op;
-use tensorjack::{CoreError, DType, Device};
+use tensorjack::{CoreError, DType, Device, Layout, Tensor};
 
+use super::host;
+use super::probe::Probe;
 use crate::Tolerance;
-use crate::array::Array;
+use crate::array::{Array, count};
 use crate::case::call::Call;
 use crate::case::replay::judge_stop;
-use crate::case::run::{Stop, attempt};
-use crate::case::{CaseTensor, Script, Step, invariants};
+use crate::case::run::{Stop, attempt, read};
+use crate::case::{CaseTensor, MAX_ELEMENTS, Script, Step, invariants, tiling};
 use crate::compare::compare;
 use crate::number::Number;
 use crate::oracle::{self, Estimate};
@@ -19,14 +21,13 @@ use crate::report::Verdict;
 /// The dtypes that no backend may decline.
 const MANDATORY: [DType; 4] = [DType::F32, DType::I32, DType::U32, DType::Bool];
 
-/// Above this many elements a case is there for its size alone: it runs once, and is not saved.
-pub(super) const GIANT_ELEMENTS: usize = 1 << 20;
+/// Above this many elements a case is there for its size alone: it runs once, and is saved only as tiles.
+const GIANT_ELEMENTS: usize = 1 << 20;
 
+#[derive(Clone)]
 pub(super) struct Fault {
     pub kind: FaultKind,
     pub message: String,
-    /// The elements in the inputs and in the outputs, if there were any.
-    pub elements: usize,
 }
 
 /// A smaller case shows the same fault only if it fails in the same way.
@@ -40,79 +41,142 @@ pub(super) enum FaultKind {
     Refusal,
 }
 
-pub(super) fn judge(case: &Script, device: &Device) -> Result<Verdict, Fault> {
-    let run = attempt(|| {
-        let buffers = case.upload(device)?;
-        Ok((case.run(&buffers, device, None)?, buffers))
-    });
-    let results = run.iter().flat_map(|(outputs, _)| outputs);
-    let elements = case
-        .inputs
-        .values()
-        .map(|input| &input.array)
-        .chain(results)
-        .map(Array::len)
-        .sum();
-    let fault = |kind| {
-        move |message| Fault {
-            kind,
-            message,
-            elements,
+impl FaultKind {
+    fn of(self, message: impl ToString) -> Fault {
+        Fault {
+            kind: self,
+            message: message.to_string(),
         }
-    };
-    let (outputs, buffers) = match run {
-        Err(stop) if is_excused(case, &stop, device) => {
-            return Ok(Verdict::Unsupported(stop.to_string()));
-        }
-        Err(stop) if case.expect_error.is_some() => {
-            judge_stop(case, &stop)
-                .transpose()
-                .map_err(fault(FaultKind::Refusal))?;
-            return Ok(Verdict::Passed {
-                share: 0.0,
-                route: None,
-            });
-        }
-        Err(Stop::Error(error @ CoreError::InvalidArgument { .. })) => {
-            return Err(fault(FaultKind::Refusal)(error.to_string()));
-        }
-        Err(Stop::Error(error)) => {
-            return Err(fault(FaultKind::Error(discriminant(&error)))(
-                error.to_string(),
-            ));
-        }
-        Err(panic) => return Err(fault(FaultKind::Panic)(panic.to_string())),
-        Ok(run) => run,
-    };
-    let expected = oracle::evaluate(case).map_err(|why| format!("expected an error, since {why}"));
-    let mut share = 0.0_f64;
-    for ((name, actual), expected) in case
-        .outputs
-        .iter()
-        .zip(&outputs)
-        .zip(expected.map_err(fault(FaultKind::Refusal))?)
-    {
-        let worst = compare(actual, &expected.exact, |position, value| {
-            expected.share(position, value)
-        });
-        share = share.max(
-            worst
-                .map_err(|why| format!("{name} {why}"))
-                .map_err(fault(FaultKind::Value))?,
-        );
     }
-    let route = match elements {
-        ..=GIANT_ELEMENTS => invariants::check(case, device, &buffers, &outputs, None)
-            .map_err(fault(FaultKind::Invariant))?,
-        _ => None,
+}
+
+/// Runs a case, and checks its results and its invariants.
+pub(super) fn judge(case: &Script, probe: &Probe) -> Result<Verdict, Fault> {
+    let (device, mut buffers) = (&probe.device, Vec::new());
+    let outputs = attempt(|| {
+        let bytes =
+            |input: &CaseTensor| input.buffer_len().saturating_mul(input.array.dtype.size());
+        for input in case.inputs.values() {
+            // Before the host makes what the device will refuse.
+            if bytes(input) as u64 > device.info().max_buffer_bytes() {
+                let spec = tensorjack::Spec::new([input.buffer_len()], input.array.dtype);
+                Tensor::from_buffer(tensorjack::backend::Buffer::new(()), &spec, device)?;
+            }
+        }
+        host::check_room(case.inputs.values().map(bytes).sum())?;
+        buffers = case.upload(device)?;
+        case.launch(&buffers, device)
+    });
+    let (share, outputs) = match check(case, outputs, probe)? {
+        Checked::Right(share, outputs) => (share, outputs),
+        Checked::Ended(verdict) => return Ok(verdict),
+    };
+    let inputs = case.inputs.values().map(|input| &input.array);
+    let elements: usize = inputs.chain(&outputs).map(Array::len).sum();
+    let route = match case.is_tiled() || elements > GIANT_ELEMENTS {
+        true => None,
+        false => {
+            // The runs that follow copy every input, whatever the op needs.
+            let kernels = probe.kernels();
+            let route = invariants::check(case, device, &buffers, &outputs, None);
+            let route = route.map_err(|why| FaultKind::Invariant.of(why))?;
+            probe.restore(kernels);
+            route
+        }
     };
     Ok(Verdict::Passed { share, route })
 }
 
-/// Whether the case stopped at an optional dtype that it needs itself and the device disclaims.
-pub(super) fn is_excused(case: &Script, stop: &Stop, device: &Device) -> bool {
-    let Stop::Error(CoreError::Unsupported { dtype, .. }) = stop else {
+/// Reads and checks the `outputs` of a case that has been launched.
+pub(super) fn judge_outputs(
+    case: &Script,
+    outputs: Result<Vec<Tensor>, Stop>,
+    probe: &Probe,
+) -> Result<Verdict, Fault> {
+    Ok(match check(case, outputs, probe)? {
+        Checked::Right(share, _) => Verdict::Passed { share, route: None },
+        Checked::Ended(verdict) => verdict,
+    })
+}
+
+enum Checked {
+    /// The worst share of a bound, and the outputs, unless they are tiled.
+    Right(f64, Vec<Array>),
+    /// The case gave no outputs, and that is no fault.
+    Ended(Verdict),
+}
+
+fn check(
+    case: &Script,
+    outputs: Result<Vec<Tensor>, Stop>,
+    probe: &Probe,
+) -> Result<Checked, Fault> {
+    match outputs.and_then(|outputs| attempt(|| compare_all(case, &outputs))) {
+        Ok(compared) => compared,
+        Err(stop) if is_excused(case, &stop, probe) => {
+            Ok(Checked::Ended(Verdict::Unsupported(stop.to_string())))
+        }
+        Err(stop) if case.expect_error.is_some() => {
+            let judged = judge_stop(case, &stop).transpose();
+            judged.map_err(|why| FaultKind::Refusal.of(why))?;
+            Ok(Checked::Ended(Verdict::passed()))
+        }
+        Err(Stop::Error(error @ CoreError::InvalidArgument { .. })) => {
+            Err(FaultKind::Refusal.of(error))
+        }
+        Err(Stop::Error(error)) => Err(FaultKind::Error(discriminant(&error)).of(error)),
+        Err(panic) => Err(FaultKind::Panic.of(panic)),
+    }
+}
+
+/// The outer error is the device's.
+fn compare_all(case: &Script, outputs: &[Tensor]) -> Result<Result<Checked, Fault>, CoreError> {
+    let arrays: Vec<_> = match case.is_tiled() {
+        true => Vec::new(),
+        false => outputs.iter().map(read).collect::<Result<_, _>>()?,
+    };
+    let expected = match oracle::evaluate(case) {
+        Ok(expected) => expected,
+        Err(why) => {
+            return Ok(Err(
+                FaultKind::Refusal.of(format!("expected an error, since {why}"))
+            ));
+        }
+    };
+    let mut share = 0.0_f64;
+    for (i, (name, expected)) in case.outputs.iter().zip(&expected).enumerate() {
+        let worst = match arrays.get(i) {
+            Some(actual) => compare(actual, &expected.exact, |at, value| {
+                expected.share(at, value)
+            }),
+            None => tiling::compare(&outputs[i], expected)?,
+        };
+        match worst {
+            Ok(worst) => share = share.max(worst),
+            Err(why) => return Ok(Err(FaultKind::Value.of(format!("{name} {why}")))),
+        }
+    }
+    Ok(Ok(Checked::Right(share, arrays)))
+}
+
+/// Whether `error` is for an optional dtype that the device disclaims.
+pub(super) fn lacks_dtype(error: &CoreError, device: &Device) -> Option<DType> {
+    match *error {
+        CoreError::Unsupported { dtype, .. } => {
+            (!MANDATORY.contains(&dtype) && !device.supports_dtype(dtype)).then_some(dtype)
+        }
+        _ => None,
+    }
+}
+
+/// Whether the case stopped at the device's limit, or at a dtype that it needs itself and the
+/// device lacks.
+pub(super) fn is_excused(case: &Script, stop: &Stop, probe: &Probe) -> bool {
+    let Stop::Error(error) = stop else {
         return false;
+    };
+    let Some(dtype) = &lacks_dtype(error, &probe.device) else {
+        return probe.is_over_limit(error);
     };
     let step_needs = |step: &Step| match step.call() {
         Ok(Call::Apply {
@@ -123,24 +187,35 @@ pub(super) fn is_excused(case: &Script, stop: &Stop, device: &Device) -> bool {
             .get("dtype")
             .is_some_and(|named| named == dtype.name()),
     };
-    let needed = case
-        .inputs
+    let mut inputs = case.inputs.values();
+    inputs.any(|input| input.array.dtype == *dtype) || case.steps.iter().any(step_needs)
+}
+
+/// Whether a file could hold the case and its answers, at a size worth writing.
+pub(super) fn can_be_saved(case: &Script) -> bool {
+    let held =
+        |tile: &[usize], whole: usize| count(tile) <= GIANT_ELEMENTS && whole <= MAX_ELEMENTS;
+    let is_held =
+        |shape: &Vec<usize>| held(if case.is_tiled() { &[] } else { shape }, count(shape));
+    case.inputs
         .values()
-        .any(|input| input.array.dtype == *dtype)
-        || case.steps.iter().any(step_needs);
-    needed && !MANDATORY.contains(dtype) && !device.supports_dtype(*dtype)
+        .all(|input| held(&input.array.shape, input.buffer_len()))
+        && case
+            .dry_run()
+            .map_or(true, |run| run.outputs.iter().all(is_held))
+}
+
+/// Whether the case is quick to run again and again.
+pub(super) fn is_modest(case: &Script) -> bool {
+    let values: usize = case.inputs.values().map(|input| input.array.len()).sum();
+    values <= 1 << 17 && case.dry_run().is_ok_and(|run| run.work <= 1 << 25)
 }
 
 /// The case with the oracle's answers and bounds written in, so that `replay` judges it alike.
 pub(super) fn with_answers(mut case: Script) -> Script {
-    if let Ok(answers) = oracle::evaluate(&case) {
-        case.expect = Some(
-            case.outputs
-                .iter()
-                .cloned()
-                .zip(answers.iter().map(expected_tensor))
-                .collect(),
-        );
+    if let (Ok(answers), Ok(run)) = (oracle::evaluate(&case), case.dry_run()) {
+        let expected = answers.iter().zip(&run.outputs).map(expected_tensor);
+        case.expect = Some(case.outputs.iter().cloned().zip(expected).collect());
         // A result that is subnormal in f32 may be flushed.
         let has_f64 = answers
             .iter()
@@ -153,12 +228,12 @@ pub(super) fn with_answers(mut case: Script) -> Script {
                 f32::MIN_POSITIVE.into()
             },
         ));
-        case.contracts = true;
+        case.contracts = !case.is_tiled();
     }
     case
 }
 
-fn expected_tensor(answer: &Estimate) -> CaseTensor {
+fn expected_tensor((answer, shape): (&Estimate, &Vec<usize>)) -> CaseTensor {
     let nearest = answer.rounded();
     let reach = |[low, high]: [Array; 2]| {
         let reach = |((low, high), nearest): ((Number, Number), Number)| {
@@ -176,6 +251,7 @@ fn expected_tensor(answer: &Estimate) -> CaseTensor {
     };
     CaseTensor {
         bounds: answer.range().map(reach).unwrap_or_default(),
+        view: (nearest.shape != *shape).then(|| Layout::dense(shape)),
         ..CaseTensor::contiguous(nearest)
     }
 }

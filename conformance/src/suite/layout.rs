@@ -14,6 +14,8 @@ pub(crate) enum Layout {
     FirstStrided,
     /// All but the first operand are strided.
     RestStrided,
+    /// Each operand has the strides that its form gives it.
+    Strided,
 }
 
 impl Layout {
@@ -26,6 +28,16 @@ impl Layout {
         Self::Broadcast,
     ];
 
+    /// The layouts that make views of operands.
+    pub const VIEWS: [Self; 6] = [
+        Self::Transposed,
+        Self::Offset,
+        Self::Stepped,
+        Self::Broadcast,
+        Self::FirstStrided,
+        Self::RestStrided,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Contiguous => "contiguous",
@@ -35,6 +47,7 @@ impl Layout {
             Self::Broadcast => "broadcast",
             Self::FirstStrided => "first-strided",
             Self::RestStrided => "rest-strided",
+            Self::Strided => "strided",
         }
     }
 

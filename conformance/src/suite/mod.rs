@@ -3,29 +3,36 @@
 mod catalog;
 mod chains;
 mod contracts;
+mod diagnose;
+mod history;
+mod host;
 mod judge;
+mod known;
 mod layout;
 mod plan;
+mod positions;
+mod probe;
+mod random;
 mod shrink;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod values;
 
-use std::collections::BTreeSet;
-use std::ops::ControlFlow;
-use std::path::PathBuf;
-use std::sync::{PoisonError, RwLock};
+use std::panic::AssertUnwindSafe;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use tensorjack::Device;
+use tensorjack::{DType, Device};
 
+use self::diagnose::{FreshReplay, diagnose};
+use self::known::KnownFailures;
 pub(crate) use self::layout::Layout;
-use self::plan::{Kind, Plan, plan_all};
+use self::plan::{Kind, Plan};
+use self::probe::Probe;
+use crate::Error;
 use crate::case::run::attempt;
 use crate::report::{Failure, Record, Report, Verdict};
-
-/// The most failures that one run shrinks and saves: a badly broken backend has thousands.
-const MAX_SHRUNK: usize = 25;
 
 /// Contracts watch a device's counters and errors, so no case may run beside one.
 static QUIET: RwLock<()> = RwLock::new(());
@@ -37,12 +44,18 @@ static QUIET: RwLock<()> = RwLock::new(());
 #[derive(Clone, Debug, Default)]
 pub struct Suite {
     filter: String,
+    skipped: Vec<String>,
+    thorough: bool,
+    /// A seed, and how long to go on.
+    random: Option<(u64, Duration)>,
+    known: KnownFailures,
+    fresh_replay: Option<FreshReplay>,
     fail_fast: bool,
     failure_folder: Option<PathBuf>,
 }
 
 impl Suite {
-    /// Every case.
+    /// The cases of a default run.
     pub fn new() -> Self {
         Self::default()
     }
@@ -52,6 +65,56 @@ impl Suite {
     pub fn with_filter(self, text: impl Into<String>) -> Self {
         Self {
             filter: text.into(),
+            ..self
+        }
+    }
+
+    /// Without the cases whose names contain `text`, as well as those skipped already.
+    #[must_use]
+    pub fn with_skip(mut self, text: impl Into<String>) -> Self {
+        self.skipped.push(text.into());
+        self
+    }
+
+    /// Whether to add the cases that take minutes and gigabytes. One that the device or the host
+    /// has no memory for is unsupported.
+    #[must_use]
+    pub fn with_thorough(self, thorough: bool) -> Self {
+        Self { thorough, ..self }
+    }
+
+    /// Random cases for `time`, in place of the fixed ones. A seed gives the same cases in the
+    /// same order within one release.
+    #[must_use]
+    pub fn with_random(self, seed: u64, time: Duration) -> Self {
+        Self {
+            random: Some((seed, time)),
+            ..self
+        }
+    }
+
+    /// Expects some cases to fail. Each line of `list` has part of their names, a space, and the
+    /// reason. Blank lines and those that start with `#` are ignored.
+    ///
+    /// Such a case is reported, never counts as passed, and fails once it passes. A line that
+    /// matches no case, or has no reason, is an error.
+    pub fn with_known_failures(self, list: &str) -> Result<Self, Error> {
+        let known = KnownFailures::parse(list)?;
+        Ok(Self { known, ..self })
+    }
+
+    /// Tells the failures that need earlier cases from those that do not.
+    ///
+    /// `replay` runs a case file where no case has run yet, in a new process or on a new backend,
+    /// and says whether it passed; `None` if it could not run. Without this, failures are replayed
+    /// on the device in use, where a stale cache may stay stale.
+    #[must_use]
+    pub fn with_fresh_replay(
+        self,
+        replay: impl Fn(&Path) -> Option<bool> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            fresh_replay: Some(FreshReplay(Arc::new(AssertUnwindSafe(Box::new(replay))))),
             ..self
         }
     }
@@ -71,14 +134,10 @@ impl Suite {
         }
     }
 
-    /// The names of the chosen cases, in the order in which they run.
+    /// The names of the chosen cases, in the order in which they run. Of random cases, it gives
+    /// those that are drawn in their time.
     pub fn names(&self) -> Vec<String> {
-        let mut names = Vec::new();
-        self.for_each(|plan| {
-            names.push(plan.name);
-            ControlFlow::Continue(())
-        });
-        names
+        self.plans().map(|plan| plan.name).collect()
     }
 
     /// Runs and judges the cases. A backend's error or panic fails one case, and the run goes on.
@@ -90,84 +149,101 @@ impl Suite {
 
     /// As [`run`](Self::run), calling `starting` with each case's name before it runs.
     pub fn run_with_progress(&self, device: &Device, starting: &mut dyn FnMut(&str)) -> Report {
-        let (mut records, mut shrunk_ops) = (Vec::new(), BTreeSet::new());
-        self.for_each(
-            |Plan {
-                 name,
-                 op,
-                 dtype,
-                 kind,
-             }| {
-                starting(&name);
-                let start = Instant::now();
-                let verdict = match kind {
-                    Kind::Contract(contract) => {
-                        let _alone = QUIET.write().unwrap_or_else(PoisonError::into_inner);
-                        contracts::judge(&name, contract, device)
-                    }
-                    Kind::Case(build) => {
-                        let _among_cases = QUIET.read().unwrap_or_else(PoisonError::into_inner);
-                        let case = build(&name);
-                        judge::judge(&case, device).unwrap_or_else(|fault| {
-                            let mut failure = Failure::new(&name, &fault.message);
-                            if shrunk_ops.len() < MAX_SHRUNK && shrunk_ops.insert(op) {
-                                let (case, fault) = shrink::shrink(case, fault, device);
-                                if fault.elements <= judge::GIANT_ELEMENTS {
-                                    failure.attach(judge::with_answers(case), &fault.message);
-                                }
-                            }
-                            if let Some(folder) = &self.failure_folder {
-                                failure.save(folder, device.info());
-                            }
-                            Verdict::Failed(Box::new(failure))
-                        })
-                    }
-                };
-                let stop = self.fail_fast && matches!(verdict, Verdict::Failed(_));
-                records.push(Record {
-                    name,
-                    op,
-                    dtype,
-                    verdict,
-                    time: start.elapsed(),
-                });
-                if stop {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                }
-            },
-        );
+        let (probe, mut plans, mut records) = (Probe::new(device), Vec::new(), Vec::new());
+        for plan in self.plans() {
+            starting(&plan.name);
+            let record = self.record(&plan, &probe);
+            let is_last = plan.name == self.filter && self.random.is_some()
+                || self.fail_fast && matches!(record.verdict, Verdict::Failed(_));
+            records.push(record);
+            plans.push(plan);
+            if is_last {
+                break;
+            }
+        }
+        if records.iter().any(|record| record.faulted) {
+            let _alone = QUIET.write().unwrap_or_else(PoisonError::into_inner);
+            diagnose(&plans, &mut records, &probe, self.fresh_replay.as_ref());
+        }
+        for record in &mut records {
+            if let (Verdict::Failed(failure), Some(folder)) =
+                (&mut record.verdict, &self.failure_folder)
+            {
+                failure.save(folder, device.info());
+            }
+        }
         records.extend(dropped_variants(device));
         Report::new(device.info().clone(), records)
+    }
+
+    fn record(&self, plan: &Plan, probe: &Probe) -> Record {
+        let alone = plan.runs_alone();
+        let _alone = alone.then(|| QUIET.write().unwrap_or_else(PoisonError::into_inner));
+        let _among_cases = (!alone).then(|| QUIET.read().unwrap_or_else(PoisonError::into_inner));
+        let (name, start) = (&plan.name, Instant::now());
+        probe.start(plan.thorough);
+        if alone {
+            // An earlier case's failure that a read has shown may still wait for this.
+            while attempt(|| probe.device.synchronize()).is_err() && start.elapsed().as_secs() < 1 {
+            }
+        }
+        let judged = match &plan.kind {
+            Kind::Case(build) => judge::judge(&build(name, &probe.device), probe)
+                .map_err(|fault| Box::new(Failure::new(name, &fault.message))),
+            Kind::History(history) => history.judge(name, probe),
+            Kind::Program(program) => {
+                // The longest lines are indexed in `i64`.
+                let dtypes = plan.dtype.map(|dtype| [dtype, DType::I64]);
+                contracts::judge(name, program, dtypes.as_ref().map_or(&[], |it| it), probe)
+            }
+        };
+        let kernels = probe.kernels();
+        let faulted = judged.is_err();
+        let verdict =
+            judged.unwrap_or_else(|failure| Verdict::Failed(failure.having_run(&kernels)));
+        Record {
+            name: name.clone(),
+            op: plan.op,
+            dtype: plan.dtype,
+            verdict: self.known.apply(plan, verdict),
+            faulted,
+            kernels,
+            time: start.elapsed(),
+        }
     }
 
     /// Runs the ops of each case once and judges nothing, for a device that only records or
     /// compiles what it is asked to launch. Gives the cases that end in an unexpected error.
     pub fn launch(&self, device: &Device) -> Vec<Failure> {
-        let mut errors = Vec::new();
-        self.for_each(|plan| {
-            if let Kind::Case(build) = plan.kind {
-                let case = build(&plan.name);
-                let stop = attempt(|| case.run(&case.upload(device)?, device, None)).err();
-                let unexpected = |stop: &_| {
-                    case.expect_error.is_none() && !judge::is_excused(&case, stop, device)
-                };
-                errors.extend(
-                    stop.filter(unexpected)
-                        .map(|stop| Failure::new(&plan.name, &stop.to_string())),
-                );
-            }
-            ControlFlow::Continue(())
-        });
-        errors
+        let probe = Probe::new(device);
+        let failure = |plan: Plan| {
+            let case = plan.script(device)?;
+            let stop = attempt(|| {
+                let outputs = case.launch(&case.upload(device)?, device)?;
+                outputs.iter().try_for_each(|y| y.to_bytes().map(drop))
+            });
+            let is_expected =
+                |stop: &_| case.expect_error.is_some() || judge::is_excused(&case, stop, &probe);
+            let stop = stop.err().filter(|stop| !is_expected(stop))?;
+            Some(Failure::new(&plan.name, &stop.to_string()))
+        };
+        self.plans().filter_map(failure).collect()
     }
 
-    fn for_each(&self, mut visit: impl FnMut(Plan<'_>) -> ControlFlow<()>) {
-        let _ = plan_all(&mut |plan| match plan.name.contains(&self.filter) {
-            true => visit(plan),
-            false => ControlFlow::Continue(()),
-        });
+    fn plans(&self) -> impl Iterator<Item = Plan> {
+        let plans: Box<dyn Iterator<Item = Plan>> = match self.random {
+            Some((seed, time)) => {
+                let start = Instant::now();
+                Box::new(random::plans(seed).take_while(move |_| start.elapsed() < time))
+            }
+            None => Box::new(plan::all().into_iter()),
+        };
+        plans.filter(|Plan { name, thorough, .. }| {
+            // A whole name asks for its case, however long that takes.
+            (self.thorough || !thorough || *name == self.filter)
+                && name.contains(&self.filter)
+                && !self.skipped.iter().any(|text| name.contains(text))
+        })
     }
 }
 
@@ -182,6 +258,8 @@ fn dropped_variants(device: &Device) -> Vec<Record> {
             op: "variants",
             dtype: None,
             verdict: Verdict::Failed(Box::new(failure)),
+            faulted: false,
+            kernels: Vec::new(),
             time: Duration::ZERO,
         })
     });

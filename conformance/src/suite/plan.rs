@@ -1,74 +1,113 @@
 //! Every case of the suite, by name and in order.
 
-use std::ops::ControlFlow;
+use std::rc::Rc;
 
-use tensorjack::DType;
+use tensorjack::{DType, Device};
 
-use super::contracts::{self, Contract};
-use super::{Layout, catalog, chains};
+use super::catalog::{self, Entry, Form};
+use super::contracts::{self, Breach};
+use super::history::{self, History};
+use super::{Layout, chains, positions};
 use crate::case::Script;
 
 /// A case before its values are made, which is most of its cost.
-pub(super) struct Plan<'a> {
+pub(super) struct Plan {
     pub name: String,
     pub op: &'static str,
     /// A contract has none.
     pub dtype: Option<DType>,
-    pub kind: Kind<'a>,
+    /// Whether only a thorough run has it.
+    pub thorough: bool,
+    pub kind: Kind,
 }
 
-pub(super) enum Kind<'a> {
-    Case(&'a dyn Fn(&str) -> Script),
-    Contract(Contract),
+/// Makes a case from its name, for a device.
+pub(super) type Build = Box<dyn Fn(&str, &Device) -> Script>;
+/// A check that no case file can hold.
+pub(super) type Program = Box<dyn Fn(&Device) -> Result<(), Breach>>;
+
+pub(super) enum Kind {
+    Case(Build),
+    History(History),
+    Program(Program),
 }
 
-pub(super) fn plan_all(visit: &mut dyn FnMut(Plan<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
-    let mut case =
-        |family: &str, op, dtype, layout: Layout, detail: &str, build: &dyn Fn(&str) -> Script| {
-            let name = format!("{family}/{op}/{dtype}/{}/{detail}", layout.name());
-            visit(Plan {
-                name,
-                op,
-                dtype: Some(dtype),
-                kind: Kind::Case(build),
-            })
-        };
+impl Plan {
+    pub fn new(
+        family: &str,
+        op: &'static str,
+        dtype: DType,
+        layout: Layout,
+        detail: &str,
+        kind: Kind,
+    ) -> Self {
+        Self {
+            name: format!("{family}/{op}/{dtype}/{}/{detail}", layout.name()),
+            op,
+            dtype: Some(dtype),
+            thorough: false,
+            kind,
+        }
+    }
+
+    /// The case, if it is one that a file can hold.
+    pub fn script(&self, device: &Device) -> Option<Script> {
+        match &self.kind {
+            Kind::Case(build) => Some(build(&self.name, device)),
+            _ => None,
+        }
+    }
+
+    /// Whether it watches counters, errors or addresses, or needs much of the device's memory.
+    pub fn runs_alone(&self) -> bool {
+        self.thorough || self.dtype.is_none() || matches!(self.kind, Kind::History(_))
+    }
+}
+
+pub(super) fn all() -> Vec<Plan> {
+    let mut plans = Vec::new();
     for (family, entries) in catalog::families() {
-        for catalog::Entry { op, dtypes, forms } in entries {
-            for (&dtype, form) in dtypes
-                .iter()
-                .flat_map(|dtype| forms.iter().map(move |form| (dtype, form)))
-            {
-                for layout in form.layouts(dtype, dtypes) {
-                    case(family, op, dtype, layout, &form.label, &|name| {
-                        form.case(name, op, dtype, layout)
-                    })?;
-                }
+        add_family(&mut plans, family, entries);
+    }
+    for &dtype in catalog::FLOATS {
+        for layout in Layout::UNIFORM {
+            plans.extend((0..chains::PER_LAYOUT).map(|seed| {
+                let build =
+                    move |name: &str, device: &Device| chains::chain(name, dtype, layout, device);
+                let kind = Kind::Case(Box::new(build));
+                Plan::new("fusion", "chain", dtype, layout, &seed.to_string(), kind)
+            }));
+        }
+    }
+    add_family(&mut plans, "models", catalog::models::entries());
+    add_family(&mut plans, "limits", catalog::limits::entries());
+    plans.extend(positions::plans());
+    plans.extend(history::plans());
+    plans.extend(contracts::ALL.iter().map(|&(op, contract)| Plan {
+        name: format!("contracts/{op}"),
+        op,
+        dtype: None,
+        thorough: false,
+        kind: Kind::Program(Box::new(contract)),
+    }));
+    plans
+}
+
+fn add_family(plans: &mut Vec<Plan>, family: &str, entries: Vec<Entry>) {
+    for Entry { op, dtypes, forms } in entries {
+        let forms: Vec<Rc<Form>> = forms.into_iter().map(Rc::new).collect();
+        for &dtype in dtypes {
+            for form in &forms {
+                plans.extend(form.layouts(dtype, dtypes).into_iter().map(|layout| {
+                    let owned = form.clone();
+                    let build = move |name: &str, _: &Device| owned.case(name, op, dtype, layout);
+                    let kind = Kind::Case(Box::new(build));
+                    Plan {
+                        thorough: form.thorough,
+                        ..Plan::new(family, op, dtype, layout, &form.label, kind)
+                    }
+                }));
             }
         }
     }
-    for &dtype in catalog::FLOATS {
-        for (layout, seed) in Layout::UNIFORM
-            .iter()
-            .flat_map(|&layout| (0..chains::PER_LAYOUT).map(move |seed| (layout, seed)))
-        {
-            case(
-                "fusion",
-                "chain",
-                dtype,
-                layout,
-                &seed.to_string(),
-                &|name| chains::chain(name, dtype, layout),
-            )?;
-        }
-    }
-    for &(op, contract) in contracts::ALL {
-        visit(Plan {
-            name: format!("contracts/{op}"),
-            op,
-            dtype: None,
-            kind: Kind::Contract(contract),
-        })?;
-    }
-    ControlFlow::Continue(())
 }

@@ -1,19 +1,16 @@
 //! Making a failing case as small and plain as it can be while it still fails.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
-use tensorjack::Device;
+use tensorjack::Layout;
 
 use super::judge::{Fault, FaultKind, judge};
+use super::probe::Probe;
 use crate::array::Array;
 use crate::case::{CaseTensor, Script};
 use crate::number::Number;
 use crate::oracle;
-
-/// The work allowed for one failure, in elements tried.
-const BUDGET: usize = 8_000_000;
-/// What a trial costs however small it is.
-const TRIAL_COST: usize = 10_000;
 
 #[derive(Clone, Copy)]
 enum Change {
@@ -31,24 +28,35 @@ enum Change {
     },
     /// Rounds the floats of the input at this place to whole numbers.
     Round(usize),
+    /// Keeps one tile of every input.
+    Untile,
+    /// Shortens the dims that hold `.0` tiles to every `.1`, by a `divisor`th of what they can lose.
+    Shorten {
+        repeats: (usize, usize),
+        divisor: usize,
+    },
 }
 
-pub(super) fn shrink(mut case: Script, mut fault: Fault, device: &Device) -> (Script, Fault) {
-    let mut spent = 0;
+/// No trial starts after `end`.
+pub(super) fn shrink(
+    mut case: Script,
+    mut fault: Fault,
+    probe: &Probe,
+    end: Instant,
+) -> (Script, Fault) {
     'smaller: while fault.kind != FaultKind::Refusal {
         for change in changes(&case) {
+            if Instant::now() > end {
+                break 'smaller;
+            }
             let Some(candidate) = changed(&case, change) else {
                 continue;
             };
-            spent += TRIAL_COST + fault.elements;
-            if spent > BUDGET {
-                break 'smaller;
-            }
             // After a cut, shapes that do not agree fail in another way, and the oracle refuses
             // indices that no longer fit.
             let is_same =
                 |again: &Fault| again.kind == fault.kind && oracle::evaluate(&candidate).is_ok();
-            if let Some(again) = judge(&candidate, device).err().filter(is_same) {
+            if let Some(again) = judge(&candidate, probe).err().filter(is_same) {
                 (case, fault) = (candidate, again);
                 continue 'smaller;
             }
@@ -60,6 +68,20 @@ pub(super) fn shrink(mut case: Script, mut fault: Fault, device: &Device) -> (Sc
 
 /// What to try, the greatest gain first.
 fn changes(case: &Script) -> Vec<Change> {
+    if case.is_tiled() {
+        let repeats: BTreeSet<_> = tiled_dims(case)
+            .map(|(size, period)| ratio(size, period))
+            .collect();
+        let shortened = [2, 8, 64, 4096, usize::MAX]
+            .into_iter()
+            .flat_map(|divisor| {
+                repeats
+                    .iter()
+                    .rev()
+                    .map(move |&repeats| Change::Shorten { repeats, divisor })
+            });
+        return [Change::Untile].into_iter().chain(shortened).collect();
+    }
     let mut changes: Vec<_> = (0..case.steps.len() - 1).map(Change::EndAt).collect();
     let shapes = case
         .inputs
@@ -95,6 +117,26 @@ fn changes(case: &Script) -> Vec<Change> {
     changes
 }
 
+/// The size and the period of each dim along which an input repeats.
+fn tiled_dims(case: &Script) -> impl Iterator<Item = (usize, usize)> {
+    let inputs = case.inputs.values();
+    let dims = inputs.flat_map(|input| {
+        input
+            .shape()
+            .iter()
+            .copied()
+            .zip(input.array.shape.iter().copied())
+    });
+    dims.filter(|(size, period)| size != period)
+}
+
+/// The fraction in its lowest terms.
+fn ratio(size: usize, period: usize) -> (usize, usize) {
+    let divides = |factor: &usize| size.is_multiple_of(*factor) && period.is_multiple_of(*factor);
+    let common = (1..=period).rev().find(divides).unwrap_or(1);
+    (size / common, period / common)
+}
+
 /// `None` if the change would change nothing.
 fn changed(case: &Script, change: Change) -> Option<Script> {
     let mut case = case.clone();
@@ -102,6 +144,34 @@ fn changed(case: &Script, change: Change) -> Option<Script> {
         Change::EndAt(step) => {
             case.steps.truncate(step + 1);
             case.outputs = case.steps[step].out.clone();
+        }
+        Change::Untile => {
+            for input in case.inputs.values_mut().filter(|input| input.is_tiled()) {
+                input.view = None;
+            }
+        }
+        Change::Shorten { repeats, divisor } => {
+            // Query heads must stay the same multiple of key heads, so all shrink in proportion.
+            let alike = tiled_dims(&case).filter(|&(size, period)| ratio(size, period) == repeats);
+            let (size, period) = alike.min()?;
+            let kept = size - ((size - period) / divisor).max(1);
+            for input in case.inputs.values_mut() {
+                let Some(view) = &input.view else { continue };
+                let dims = view
+                    .dims()
+                    .zip(&input.array.shape)
+                    .map(
+                        |((old, stride), &period)| match ratio(old, period) == repeats {
+                            true => (old / size * kept, stride),
+                            false => (old, stride),
+                        },
+                    );
+                let shorter = Layout::strided(dims, view.offset());
+                input.view = Some(match view.is_dense() {
+                    true => Layout::dense(shorter.shape()),
+                    false => shorter,
+                });
+            }
         }
         Change::Compact(place) => drop(case.inputs.values_mut().nth(place)?.view.take()?),
         Change::Cut {

@@ -1,5 +1,4 @@
 use std::collections::BTreeSet;
-use std::ops::ControlFlow;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -7,21 +6,18 @@ use serde_json::json;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{CoreError, DType};
 
-use super::{Kind, Layout, Suite, catalog};
+use super::{Layout, Suite, catalog};
 use crate::case::Script;
 use crate::case::call::{Binary, Call, Reduction, Unary};
 use crate::case::run::{Stop, attempt};
 
 /// The first case of each op, which has ordinary values and a modest size.
 pub(crate) fn one_case_of_each_op() -> Vec<Script> {
-    let (mut seen, mut cases) = (BTreeSet::new(), Vec::new());
-    Suite::new().for_each(|plan| {
-        if let (Kind::Case(build), true) = (plan.kind, seen.insert(plan.op)) {
-            cases.push(build(&plan.name));
-        }
-        ControlFlow::Continue(())
-    });
-    cases
+    let (mut seen, device) = (BTreeSet::new(), tensorjack_cpu::device().unwrap());
+    let firsts = super::plan::all()
+        .into_iter()
+        .filter(|plan| seen.insert(plan.op));
+    firsts.filter_map(|plan| plan.script(&device)).collect()
 }
 
 /// The names of an enum's variants, as serde lists them when it meets an unknown one.
@@ -113,7 +109,7 @@ fn every_quantized_format_has_cases() {
 
 #[test]
 fn names_are_unique_and_each_is_in_one_test_of_the_macro() {
-    let names = Suite::new().names();
+    let names = Suite::new().with_thorough(true).names();
     let mut seen = BTreeSet::new();
     assert_eq!(
         names

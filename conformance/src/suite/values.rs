@@ -34,6 +34,17 @@ impl Rng {
         choices[self.below(choices.len())]
     }
 
+    /// A size from 1 to `most`, with a logarithm that is uniform, and often beside a round number.
+    pub fn size(&mut self, most: usize) -> usize {
+        let size = libm::exp(self.between(0.0, libm::log(most as f64 + 1.0))) as usize;
+        let round = match self.below(4) {
+            0 => size.next_power_of_two(),
+            1 => size.next_multiple_of(16),
+            _ => return size.clamp(1, most),
+        };
+        (round + self.pick(&[0, 1, 1, 2]) - 1).clamp(1, most)
+    }
+
     /// Of either sign, with a logarithm that is uniform between those of the limits.
     fn magnitude(&mut self, low: f64, high: f64) -> f64 {
         self.pick(&[-1.0, 1.0]) * libm::exp(self.between(libm::log(low), libm::log(high)))
@@ -66,6 +77,10 @@ pub(crate) enum Fill {
     Cycle(&'static [f64]),
     /// The bytes of packed blocks: random, but with finite scales.
     Blocks(QuantFormat),
+    /// Values at and beside those where a cast to this dtype rounds the other way, saturates or wraps.
+    Boundaries(DType),
+    /// Each value of a 16-bit float in turn, but for those that a backend may flush.
+    Every,
 }
 
 impl Fill {
@@ -76,6 +91,7 @@ impl Fill {
 
     pub fn array(self, dtype: DType, shape: &[usize], rng: &mut Rng) -> Array {
         let values = (0..count(shape)).map(|position| match FloatFormat::of(dtype) {
+            _ if let Self::Boundaries(to) = self => boundary(dtype, to, position, rng),
             Some(format) => Number::Float(format.round(self.float(format, position, rng))),
             None => Number::Int(self.integer(dtype, position, rng)).cast(dtype),
         });
@@ -109,7 +125,11 @@ impl Fill {
             }
             Self::Sprinkled(values, period) if rng.below(period) == 0 => rng.pick(values),
             Self::Cycle(values) => values[position % values.len()],
-            Self::Ordinary | Self::Sprinkled(..) | Self::Blocks(_) => rng.between(-4.0, 4.0),
+            Self::Every if is_f16 => half::f16::from_bits(position as u16).into(),
+            Self::Every => unflushed(half::bf16::from_bits(position as u16).into()),
+            Self::Ordinary | Self::Sprinkled(..) | Self::Blocks(_) | Self::Boundaries(_) => {
+                rng.between(-4.0, 4.0)
+            }
         }
     }
 
@@ -137,7 +157,53 @@ impl Fill {
                     .nth(position % SPECIALS)
                     .unwrap_or(0)
             }
-            Self::Ordinary | Self::Sprinkled(..) => within(-100, 100, rng),
+            Self::Ordinary | Self::Sprinkled(..) | Self::Boundaries(_) | Self::Every => {
+                within(-100, 100, rng)
+            }
+        }
+    }
+}
+
+/// Zero in place of a value that is subnormal in `f32`.
+fn unflushed(value: f64) -> f64 {
+    match value.abs() < FloatFormat::F32.min_normal() {
+        true => 0.0,
+        false => value,
+    }
+}
+
+/// A value of `from` at a boundary of `to`, or next to it on either side, by turns.
+fn boundary(from: DType, to: DType, position: usize, rng: &mut Rng) -> Number {
+    let (side, sign) = (position as i64 % 3 - 1, rng.pick(&[-1, 1]));
+    let power = position / 3;
+    // The boundary is `odd` times 2 to the power `exponent`.
+    let (odd, exponent) = match (FloatFormat::of(to), FloatFormat::of(from)) {
+        (Some(to), from) => {
+            // Halfway between two values: the first, the last or any with one exponent.
+            let (least, any) = (1 << to.digits, rng.bits() as i64);
+            let odd = least | rng.pick(&[0, 2, least - 1, any & (least - 1)]) | 1;
+            match (from, to == FloatFormat::F16) {
+                (None, _) => (odd, (power % (63 - to.digits as usize)) as i32),
+                // The subnormals of f16 have fewer digits.
+                (_, true) if power.is_multiple_of(4) => (odd >> (1 + rng.below(11)) | 1, -25),
+                (_, true) => (odd, (power % 31) as i32 - 25),
+                (_, false) => (odd, (power % 127) as i32 * 2 - 125 - to.digits),
+            }
+        }
+        (None, Some(_)) if power.is_multiple_of(2) => (1 + rng.below(600) as i64, -1),
+        (None, _) => (1, rng.pick(&[0, 7, 8, 15, 16, 23, 24, 31, 32, 53, 63, 64])),
+    };
+    match FloatFormat::of(from) {
+        None => {
+            let at = (i128::from(odd) << exponent) + i128::from(side);
+            Number::Int((at as i64).wrapping_mul(sign)).cast(from)
+        }
+        Some(from) => {
+            let at = from
+                .round(libm::ldexp(odd as f64, exponent))
+                .min(from.max());
+            let step = from.ulp(if side < 0 { at.next_down() } else { at });
+            Number::Float(unflushed(from.round(at + side as f64 * step) * sign as f64))
         }
     }
 }

@@ -109,6 +109,7 @@ pub fn of_cross_entropy(forward: Vec<Form>) -> Vec<Form> {
             shape: Vec::new(),
             dtype: None,
             fill: Fill::Between(-3.0, -2.0),
+            view: None,
         });
         let ignore_index = call.attributes["ignore_index"].as_i64();
         call.applying(BackwardOp::CrossEntropy { ignore_index })

@@ -246,7 +246,12 @@ fn cast() -> Vec<Form> {
             values(Dtypes, "special", SPECIALS, Fill::Special),
             values(Integers, "wide", 200, Fill::Wide),
             values(Floats, "halfway", HALFWAY.len(), Fill::Cycle(HALFWAY)),
+            values(Dtypes, "boundaries", 3 * 508, Fill::Boundaries(*to)),
         ]);
+        if to.accumulator() == DType::F32 {
+            let every = |from| values(Only(from), "every-value", 1 << 16, Fill::Every);
+            forms.extend([DType::F16, DType::BF16].map(every));
+        }
     }
     forms
 }

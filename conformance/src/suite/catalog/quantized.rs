@@ -33,7 +33,7 @@ pub fn entries() -> Vec<Entry> {
 
 impl Form {
     /// Packs an operand that was given its unpacked shape.
-    fn packed(mut self, operand: usize, format: QuantFormat) -> Self {
+    pub(super) fn packed(mut self, operand: usize, format: QuantFormat) -> Self {
         let columns = &mut self.operands[operand].shape[1];
         *columns = *columns / format.block_len() * format.block_bytes();
         self.typed(operand, U8).fill(operand, Fill::Blocks(format))

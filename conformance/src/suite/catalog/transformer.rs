@@ -79,6 +79,13 @@ fn norm(parameters: usize) -> Vec<Form> {
         rows.variant(Floats, "zeros").fill(0, Fill::Cycle(&[0.0])),
         rows.variant(Floats, "large-eps").set("eps", 2.5),
     ]);
+    // The variance is of the size of the usual values of `eps`, so each gives its own result.
+    forms.extend([1e-5, 1e-6, 1e-12].map(|eps: f64| {
+        let faint = Fill::Between(-eps.sqrt(), eps.sqrt());
+        rows.variant(Once, format!("eps-{eps:e}"))
+            .fill(0, faint)
+            .set("eps", eps)
+    }));
     forms
         .iter_mut()
         .for_each(|form| drop(form.attributes.remove("dim")));

@@ -1,0 +1,225 @@
+//! Sizes at which a kernel's addresses outgrow their type, or its method changes.
+
+use tensorjack::DType::{self, BF16, F32, U8, U32};
+
+use super::Scope::Only;
+use super::{ALL, Entry, Form, entry, families, form, sized, tiled, tiled_by};
+use crate::suite::values::Fill;
+
+/// Elementwise ops address alike, so these stand for the rest at the sizes that take time.
+const ELEMENTWISE: &str = "neg silu gelu cast add lt where";
+
+/// The ops that a default run takes past 24 bits: the primitives, and those that backends fuse first.
+const COMMON: &str = "contiguous permute bitcast cat slice_scatter neg silu gelu cast add lt where sum amax argmax \
+    cumsum sort embedding index_select gather scatter scatter_add matmul linear softmax layer_norm rms_norm \
+    rope attention conv2d max_pool2d batch_norm dequantize";
+
+/// Ops whose first form does not treat its first dim as a batch. `unbatched` has forms for them.
+const UNBATCHED: &str = "reshape permute transpose expand flip repeat pad embedding cross_entropy \
+    cross_entropy_backward packed_matmul packed_embedding";
+
+fn has(list: &str, op: &str) -> bool {
+    list.split_whitespace().any(|listed| listed == op)
+}
+
+pub fn entries() -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for (family, of_family) in families() {
+        for Entry { op, dtypes, forms } in of_family {
+            let is_typical = family != "elementwise" || has(ELEMENTWISE, op);
+            let mut widths = vec![(16, dtypes[0]), (24, dtypes[0])];
+            if is_typical {
+                // In bytes, an f32's address passes 31 and 32 bits at 30.
+                widths.push((30, dtypes[0]));
+                match dtypes.iter().find(|dtype| **dtype == U8) {
+                    Some(_) => widths.push((32, U8)),
+                    None if dtypes.contains(&BF16) => widths.extend([(31, BF16), (32, BF16)]),
+                    None => widths.push((31, dtypes[0])),
+                }
+            }
+            let crossing = widths.into_iter().flat_map(|(bits, dtype)| {
+                let elements = usize::try_from((1_u64 << bits) + (1 << (bits - 4))).ok();
+                let batched = elements.and_then(|it| batched(op, &forms[0], dtype, it));
+                let others = elements
+                    .into_iter()
+                    .flat_map(|it| unbatched(op, &forms[0], it));
+                let forms: Vec<_> = batched.into_iter().chain(others).collect();
+                forms.into_iter().map(move |form| Form {
+                    thorough: bits > if has(COMMON, op) { 24 } else { 16 },
+                    ..form.variant(
+                        Only(dtype),
+                        format!("address-of-{bits}-bits-{}", form.label),
+                    )
+                })
+            });
+            entries.push(entry(op, ALL, crossing.chain(sweep(op))));
+        }
+    }
+    entries
+}
+
+/// `form` with a batch so large that its largest tensor has `elements`.
+fn batched(op: &str, form: &Form, dtype: DType, elements: usize) -> Option<Form> {
+    let first = form.operands.first().filter(|_| !has(UNBATCHED, op))?;
+    let outputs = form.dry_run(op, dtype).ok()?.outputs;
+    let largest = outputs.iter().map(|shape| shape.iter().product()).max()?;
+    let (period, rank) = (first.shape[0], first.shape.len());
+    let batch = (elements * period).div_ceil(first.shape.iter().product::<usize>().max(largest));
+    // An odd period, where the form's own is even.
+    let stretched = tiled_by([batch], [period | 1], |[batch]| {
+        let mut form = form.variant(form.scope, "batch");
+        for operand in &mut form.operands {
+            if operand.shape.len() == rank && operand.shape[0] == period {
+                operand.shape[0] = batch;
+            }
+        }
+        form
+    });
+    Some(stretched)
+}
+
+/// Forms in which something other than a batch has `elements`.
+fn unbatched(op: &str, first: &Form, elements: usize) -> Vec<Form> {
+    let side = elements.isqrt() + 1;
+    let call = |label, shapes: &[&[usize]]| form(Only(F32), label, shapes);
+    let rows = |width: usize| {
+        tiled([elements / width + 1], |[rows]| {
+            call("rows", &[&[rows, 3, width / 3]])
+        })
+    };
+    let indexed = |form: Form, size| form.typed(1, U32).fill(1, Fill::below(size));
+    match op {
+        "permute" => vec![
+            tiled([side, side / 3 + 1], |[m, n]| {
+                call("rotated", &[&[m, 3, n]])
+            })
+            .set("dims", [2, 0, 1]),
+        ],
+        "transpose" => vec![
+            tiled([side, side], |[m, n]| call("square", &[&[m, n]]))
+                .set("dim0", 0)
+                .set("dim1", 1),
+        ],
+        "flip" => vec![rows(51).set("dims", [1, 2])],
+        "repeat" => vec![
+            tiled([elements / 102 + 1], |[rows]| call("rows", &[&[rows, 17]]))
+                .set("repeats", [1, 6]),
+        ],
+        "pad" => vec![rows(51).set("pads", [[0, 0], [1, 0], [0, 2]])],
+        "sum" | "amax" | "argmax" | "cumsum" | "softmax" => {
+            let columns = tiled([elements / 67 + 1], |[n]| call("columns", &[&[67, n]]));
+            let key = if matches!(op, "sum" | "amax") {
+                "dims"
+            } else {
+                "dim"
+            };
+            vec![columns.set(
+                key,
+                if key == "dims" {
+                    serde_json::json!([0])
+                } else {
+                    0.into()
+                },
+            )]
+        }
+        "embedding" => vec![
+            indexed(
+                tiled([elements / 1009 + 1], |[width]| {
+                    call("table", &[&[1009, width], &[67]])
+                }),
+                1009,
+            ),
+            indexed(
+                tiled([elements / 67 + 1], |[ids]| {
+                    call("result", &[&[1009, 67], &[ids]])
+                }),
+                1009,
+            ),
+        ],
+        "matmul" => vec![
+            tiled([side, side], |[m, n]| call("result", &[&[m, 3], &[3, n]])),
+            tiled([elements / 67 + 1], |[n]| {
+                call("right", &[&[2, 67], &[67, n]])
+            }),
+        ],
+        "linear" => vec![
+            tiled([side, side], |[m, n]| {
+                call("result", &[&[m, 3], &[n, 3], &[n]])
+            }),
+            tiled([elements / 67 + 1], |[n]| {
+                call("weight", &[&[2, 67], &[n, 67]])
+            }),
+        ],
+        "packed_linear" | "packed_linear_int8" => {
+            vec![tiled([elements / first.operands[1].shape[1] + 1], |[n]| {
+                let mut form = first.variant(first.scope, "weight");
+                form.operands[1].shape[0] = n;
+                form
+            })]
+        }
+        "packed_matmul" | "packed_embedding" => {
+            let place = usize::from(op == "packed_embedding");
+            vec![tiled([elements / 64 + 1], |[m]| {
+                let mut form = first.variant(first.scope, "result");
+                form.operands[place].shape[0] = m;
+                form
+            })]
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Inner lengths and rows around which backends split a sum, or give up on shared memory.
+fn sweep(op: &str) -> Vec<Form> {
+    const LENGTHS: [usize; 12] = [
+        511, 513, 1024, 1100, 2047, 2304, 4096, 4099, 8200, 11_008, 16_411, 33_001,
+    ];
+    // Of one sign, so that a dropped term always shows.
+    let one_sign = Fill::Between(0.5, 1.5);
+    let call = |shapes: &[&[usize]]| form(Only(F32), "", shapes);
+    let labelled =
+        |form: Form, sizes: &[usize]| form.variant(Only(F32), format!("sweep-{}", sized(sizes)));
+    let lanes = |extra: fn(Form) -> Form| {
+        let lane = |length| labelled(extra(call(&[&[3, length]])), &[3, length]);
+        LENGTHS.map(lane).into()
+    };
+    match op {
+        "matmul" | "linear" => (LENGTHS.into_iter())
+            .flat_map(|k| [[1, k, 1], [1, k, 130], [4, k, 24], [17, k, 65]])
+            .map(|[m, k, n]| {
+                let product = tiled_by([m, n], [3, 5], |[m, n]| {
+                    call(&[&[m, k], &if op == "linear" { [n, k] } else { [k, n] }])
+                });
+                labelled(product.fill_all(one_sign), &[m, k, n])
+            })
+            .collect(),
+        "sum" | "mean" | "amax" | "var" => lanes(|form| form.set("dims", [1])),
+        "argmax" | "cumsum" | "sort" | "softmax" | "log_softmax" => {
+            lanes(|form| form.set("dim", 1))
+        }
+        "topk" => lanes(|form| form.set("k", 300)),
+        "rms_norm" | "layer_norm" => (LENGTHS.into_iter())
+            .map(|n| labelled(call(&[&[3, n], &[n]]).set("eps", 1e-6), &[3, n]))
+            .collect(),
+        // Queries, keys and the width of a head.
+        "attention" => [
+            [1, 257, 40],
+            [1, 513, 80],
+            [1, 1025, 96],
+            [3, 4100, 32],
+            [65, 300, 48],
+            [129, 129, 80],
+            [33, 97, 256],
+            [300, 300, 16],
+            [520, 1100, 8],
+        ]
+        .map(|[queries, keys, width]| {
+            let cache = [2, 2, keys, width];
+            let form =
+                call(&[&[2, 4, queries, width], &cache, &cache]).fill_all(Fill::Between(-1.5, 1.5));
+            labelled(form.set("causal", true), &[queries, keys, width])
+        })
+        .into(),
+        _ => Vec::new(),
+    }
+}

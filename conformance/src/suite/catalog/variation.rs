@@ -1,0 +1,207 @@
+//! New forms from those of the catalog. The interface says which of them are valid.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+use tensorjack::DType;
+use tensorjack::op::Op;
+
+use super::Form;
+use crate::array::count;
+use crate::oracle;
+use crate::suite::Layout;
+use crate::suite::values::{Fill, Rng};
+
+/// Attributes that hold sizes.
+const SIZES: [&str; 3] = ["shape", "n", "groups"];
+
+/// The first form of each kind among an op's `forms`, with calls that differ from it in one
+/// attribute, and words on how each does.
+pub fn of_attributes<'a>(
+    op: &str,
+    dtype: DType,
+    forms: &'a [Form],
+) -> Vec<(&'a Form, Vec<(String, Form)>)> {
+    const FOR_EACH_ATTRIBUTE: usize = 4;
+    let mut kinds = BTreeSet::new();
+    let firsts = forms
+        .iter()
+        .filter(|form| kinds.insert(form.applied.is_some()));
+    let with_others = firsts.map(|first| {
+        let mut taken = BTreeMap::new();
+        let others = first
+            .neighbours(forms)
+            .into_iter()
+            .filter(|(key, _, form)| {
+                let taken = taken.entry(key.clone()).or_insert(0);
+                let is_taken = *taken < FOR_EACH_ATTRIBUTE && form.is_valid(op, dtype);
+                *taken += usize::from(is_taken);
+                is_taken
+            });
+        let others = others.map(|(key, value, form)| (format!("{key}={value}"), form));
+        (first, others.collect::<Vec<_>>())
+    });
+    with_others
+        .filter(|(_, others)| !others.is_empty())
+        .collect()
+}
+
+/// Values that differ from `value` in one place, by a little and by more.
+fn near(value: &Value) -> Vec<Value> {
+    match value {
+        Value::Bool(flag) => vec![json!(!flag)],
+        Value::Number(number) => match (number.as_i64(), number.as_f64()) {
+            (Some(whole), _) => [1, -1].map(|step| json!(whole.saturating_add(step))).into(),
+            (None, Some(real)) if number.is_f64() => vec![json!(real * 1.01), json!(real + 0.25)],
+            _ => Vec::new(),
+        },
+        Value::Array(items) => {
+            let changed = |i: usize| {
+                near(&items[i]).into_iter().take(1).map(move |item| {
+                    let mut items = items.clone();
+                    items[i] = item;
+                    Value::Array(items)
+                })
+            };
+            let reversed = Value::from_iter(items.iter().rev().cloned());
+            (0..items.len())
+                .flat_map(changed)
+                .chain([reversed])
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// The pointer to each attribute in a serialized op.
+fn leaves(value: &Value, pointer: String, found: &mut Vec<String>) {
+    match value {
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                leaves(field, format!("{pointer}/{key}"), found);
+            }
+        }
+        _ => found.push(pointer),
+    }
+}
+
+impl Form {
+    /// This call with one attribute changed, to a value near its own or to that of one of `others`.
+    fn neighbours(&self, others: &[Self]) -> Vec<(String, Value, Self)> {
+        let mut found: Vec<(String, Value, Self)> = Vec::new();
+        let mut add = |key: &str, value: Value, form| {
+            if !found.iter().any(|known| known.0 == key && known.1 == value) {
+                found.push((key.into(), value, form));
+            }
+        };
+        if let Some(applied) = &self.applied {
+            let (whole, mut pointers) = (json!(applied), Vec::new());
+            leaves(&whole, String::new(), &mut pointers);
+            for pointer in pointers {
+                for value in whole.pointer(&pointer).map(near).unwrap_or_default() {
+                    let mut changed = whole.clone();
+                    changed
+                        .pointer_mut(&pointer)
+                        .into_iter()
+                        .for_each(|leaf| *leaf = value.clone());
+                    if let Ok(op) = serde_json::from_value::<Op>(changed) {
+                        let key = pointer.rsplit('/').next().unwrap_or_default();
+                        add(key, value, self.clone().applying(op));
+                    }
+                }
+            }
+            // A format's bytes mean nothing in another.
+            let applied_too = others.iter().filter_map(|other| other.applied.as_ref());
+            for op in applied_too.filter(|op| *op != applied && !matches!(op, Op::Quantized(_))) {
+                add("op", json!(op), self.clone().applying(op.clone()));
+            }
+            return found;
+        }
+        let own = self.attributes.iter();
+        let nearby = own.flat_map(|(key, value)| near(value).into_iter().map(move |it| (key, it)));
+        let borrowed = others.iter().flat_map(|other| &other.attributes);
+        for (key, value) in nearby.chain(borrowed.map(|(key, value)| (key, value.clone()))) {
+            if self.attributes.get(key) != Some(&value) {
+                add(key, value.clone(), self.clone().set(key, value));
+            }
+        }
+        found
+    }
+
+    /// Whether the interface takes the call, it is of a modest size, and its indices are in range.
+    pub fn is_valid(&self, op: &str, dtype: DType) -> bool {
+        const MOST_ELEMENTS: usize = 1 << 18;
+        const MOST_WORK: usize = 1 << 23;
+        let is_modest = self.largest_operand() <= MOST_ELEMENTS
+            && self.dry_run(op, dtype).is_ok_and(|run| {
+                run.work <= MOST_WORK && run.outputs.iter().all(|it| count(it) <= MOST_ELEMENTS)
+            });
+        let has_index = self.operands.iter().any(|operand| operand.is_index());
+        is_modest
+            && (!has_index
+                || oracle::evaluate(&self.case("", op, dtype, Layout::Contiguous)).is_ok())
+    }
+
+    /// Whether the call's result is well defined at any size, and with any attributes.
+    pub fn can_vary(&self, op: &str, is_elementwise: bool) -> bool {
+        let is_tame = |fill| match fill {
+            Fill::Between(..) | Fill::Blocks(_) => true,
+            // Whether a product overflows before it meets a zero depends on its order.
+            Fill::Ordinary | Fill::Ties => op != "prod",
+            _ => is_elementwise,
+        };
+        !self.refused && self.operands.iter().all(|operand| is_tame(operand.fill))
+    }
+
+    /// This call at other sizes, and at times with other attributes. It may not be valid.
+    pub fn varied(&self, others: &[Self], rng: &mut Rng) -> Self {
+        let mut form = self.clone();
+        for _ in 0..rng.below(3) {
+            let neighbours = form.neighbours(others);
+            if !neighbours.is_empty() {
+                form = neighbours[rng.below(neighbours.len())].2.clone();
+            }
+        }
+        // One factor for all keeps the ratios that heads, groups and blocks need.
+        let factor = (rng.below(3) == 0).then(|| 2 + rng.size(64));
+        let mut sizes = BTreeMap::new();
+        let mut resize = |size: usize, rng: &mut Rng| {
+            *sizes.entry(size).or_insert_with(|| match factor {
+                _ if size == 0 || rng.below(3) == 0 => size,
+                Some(factor) => size * factor,
+                None => rng.size(1 << 16),
+            })
+        };
+        for operand in &mut form.operands {
+            operand
+                .shape
+                .iter_mut()
+                .for_each(|size| *size = resize(*size, rng));
+        }
+        for operand in form
+            .operands
+            .iter_mut()
+            .filter(|operand| operand.is_index())
+        {
+            if let Fill::Between(_, size) = &mut operand.fill {
+                *size = resize(*size as usize, rng) as f64;
+            }
+        }
+        for (_, value) in form
+            .attributes
+            .iter_mut()
+            .filter(|it| SIZES.contains(&&it.0[..]))
+        {
+            let values = match value {
+                Value::Array(items) => &mut items[..],
+                one => std::slice::from_mut(one),
+            };
+            for value in values {
+                if let Some(size) = value.as_u64() {
+                    *value = resize(size as usize, rng).into();
+                }
+            }
+        }
+        form
+    }
+}

@@ -1,0 +1,252 @@
+//! Work that is issued while a device is still busy, where an asynchronous backend has its races.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tensorjack::{AttentionOptions, DType, Device, Result, Tensor};
+
+use super::{Breach, KERNELS, every_op, expect, expect_right, vector};
+use crate::array::Array;
+use crate::case::run::attempt;
+use crate::case::{CaseTensor, Script, Step};
+use crate::suite::values::{Fill, Rng};
+
+/// Products that keep a device busy for a while.
+pub(super) struct SlowWork {
+    matrix: Tensor,
+    products: u32,
+}
+
+impl SlowWork {
+    const SIDE: usize = 192;
+
+    /// The time decides only how much is queued, and no verdict.
+    pub fn new(device: &Device) -> Result<Self> {
+        const WANTED: Duration = Duration::from_millis(60);
+        let matrix = Tensor::eye(Self::SIDE, DType::F32, device)?;
+        let mut work = Self {
+            matrix,
+            products: 1,
+        };
+        // The first may compile a kernel.
+        work.start()?.to_bytes()?;
+        loop {
+            let start = Instant::now();
+            work.start()?.to_bytes()?;
+            if start.elapsed() > WANTED / 2 || work.products == 4096 {
+                work.products *= 2;
+                return Ok(work);
+            }
+            work.products *= 2;
+        }
+    }
+
+    /// Queues the work, and gives its result, which is the identity.
+    pub fn start(&self) -> Result<Tensor> {
+        (0..self.products).try_fold(self.matrix.clone(), |x, _| x.matmul(&self.matrix))
+    }
+
+    /// Queues the work, and gives a vector of one 1 that waits for it.
+    fn one(&self) -> Result<Tensor> {
+        self.start()?.reshape([-1])?.narrow(0, 0, 1)
+    }
+}
+
+/// Upload, use and drop, often enough to go round a ring of staging memory or of arguments.
+pub(super) fn uploads_behind_slow_work(device: &Device) -> Result<(), Breach> {
+    let slow = SlowWork::new(device)?;
+    for (length, rounds) in [
+        (1, 1200),
+        (67, 300),
+        (16_411, 150),
+        (300_007, 60),
+        (2_100_001, 12),
+    ] {
+        let busy = slow.one()?;
+        let mut results = Vec::new();
+        for round in 0..rounds {
+            let values = (0..length).map(|i| (i % 1009 + round) as f32).collect();
+            let x = Tensor::from_vec(values, [length], device)?;
+            // The upload and an intermediate are freed here, with their readers still queued.
+            results.push(x.add(&x)?.add(round)?);
+        }
+        for (round, result) in results.iter().enumerate() {
+            let what =
+                format!("round {round} of uploading {length} values, using and dropping them");
+            expect(&what, result, |i| 2 * (i % 1009) + 3 * round)?;
+        }
+        expect("the slow work", &busy, |_| 1)?;
+    }
+    Ok(())
+}
+
+/// A tensor that is long since ready gets a reader and then a writer, both still queued.
+pub(super) fn updates_behind_slow_work(device: &Device) -> Result<(), Breach> {
+    let slow = SlowWork::new(device)?;
+    for length in [1, 67, 70_001] {
+        let (mut x, mut y) = (
+            vector(length, |i| i, device)?,
+            vector(length, |i| i, device)?,
+        );
+        let (one, mut earlier) = (slow.one()?, Vec::new());
+        for round in 1..=8 {
+            earlier.push(x.mul(&one)?);
+            let new = (0..length).map(|i| (i + round) as f32).collect();
+            x.slice_assign(&Tensor::from_vec(new, [length], device)?, 0, 0)?;
+        }
+        y.add_assign(&one.expand([length])?.contiguous()?)?;
+        expect("a tensor read while its add_assign is queued", &y, |i| {
+            i + 1
+        })?;
+        for (round, result) in earlier.iter().enumerate() {
+            expect(
+                "a result queued before an update of its operand",
+                result,
+                |i| i + round,
+            )?;
+        }
+        x.slice_assign(&slow.one()?, 0, length - 1)?;
+        let written = |i| if i == length - 1 { 1 } else { i + 8 };
+        expect(
+            "a tensor read while its slice_assign is queued",
+            &x,
+            written,
+        )?;
+    }
+    Ok(())
+}
+
+/// Each kind of kernel reads an operand that is not yet computed, and is read at once.
+pub(super) fn reads_wait_for_results(device: &Device) -> Result<(), Breach> {
+    let slow = SlowWork::new(device)?;
+    let more: &[(_, super::Work)] = &[
+        ("bitcast", |x| x.bitcast(DType::U32)?.bitcast(DType::F32)),
+        ("a view", |x| x.narrow(0, 1, 5)),
+        ("a sort's positions", |x| x.sort(0, true)?.1.narrow(0, 1, 1)),
+        ("one element", |x| x.amax([0], false)),
+    ];
+    for (op, work) in KERNELS.iter().chain(more) {
+        // What a read that does not wait would find.
+        drop(super::resident(4, 67, 7.0, device)?);
+        let ones = slow.one()?.add(&Tensor::zeros([67], DType::F32, device)?)?;
+        expect(&format!("{op} of a queued result"), &work(&ones)?, |_| 1)?;
+    }
+    Ok(())
+}
+
+/// Every op twice over, on operands that queued kernels make and that are dropped at once.
+pub(super) fn ops_behind_slow_work(device: &Device) -> Result<(), Breach> {
+    let slow = SlowWork::new(device)?;
+    let [first, second] = [every_op("first"), every_op("second")];
+    for (first, second) in first.chunks(16).zip(second.chunks(16)) {
+        let cases: Vec<_> = first.iter().zip(second).flat_map(<[_; 2]>::from).collect();
+        let _busy = slow.start()?;
+        let queue = |case: &&Script| {
+            let uploads = case.upload(device)?;
+            let computed = uploads.iter().map(|x| x.maximum(x));
+            case.launch(&computed.collect::<Result<Vec<_>>>()?, device)
+        };
+        let queued: Vec<_> = cases.iter().map(|case| attempt(|| queue(case))).collect();
+        for (case, outputs) in cases.iter().zip(queued) {
+            expect_right(case, outputs, device)?;
+        }
+    }
+    Ok(())
+}
+
+/// Threads run the same op at the same time, each on values of its own.
+pub(super) fn threads_run_every_op(device: &Device) -> Result<(), Breach> {
+    const THREADS: usize = 4;
+    let turn = std::sync::Barrier::new(THREADS);
+    let work = |thread: usize| {
+        let mut outcome = Ok(());
+        // Even after a failure, since the others wait for this thread.
+        for case in every_op(&format!("thread-{thread}")) {
+            turn.wait();
+            let outputs = attempt(|| case.launch(&case.upload(device)?, device));
+            outcome = outcome.and(expect_right(&case, outputs, device));
+        }
+        turn.wait();
+        outcome?;
+        // Long transfers overlap even on one core.
+        for round in 0..12 {
+            let length = 200_003 + thread;
+            let values = (0..length).map(|i| (i % 1009 + round + 16 * thread) as f32);
+            let x = Tensor::from_vec(values.collect(), [length], device)?;
+            expect("a transfer beside others", &x.add(1)?, |i| {
+                i % 1009 + round + 16 * thread + 1
+            })?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..THREADS).map(|i| scope.spawn(move || work(i))).collect();
+        let panicked = |_| Err(Breach::Broken("a thread panicked".into()));
+        let outcomes: Vec<_> = threads
+            .into_iter()
+            .map(|it| it.join().unwrap_or_else(panicked))
+            .collect();
+        outcomes.into_iter().collect()
+    })
+}
+
+/// Thousands of launches with no read between them.
+pub(super) fn long_queues_keep_order(device: &Device) -> Result<(), Breach> {
+    const STEPS: usize = 2500;
+    let (mut x, step) = (vector(67, |i| i, device)?, vector(67, |_| 1, device)?);
+    let _busy = SlowWork::new(device)?.start()?;
+    for _ in 0..STEPS {
+        x.add_assign(&step)?;
+        x = x.flip([0])?;
+    }
+    expect("a long chain of updates", &x, |i| i + STEPS)
+}
+
+/// A decoder's loop: append to a cache, and attend to all of it. It then goes back, as for a new prompt.
+pub(super) fn decoding_reads_a_growing_cache(device: &Device) -> Result<(), Breach> {
+    const SHAPE: [usize; 4] = [1, 2, 288, 16];
+    let rng = &mut Rng::from_name("decoding");
+    let mut random =
+        |heads| Fill::Between(-1.5, 1.5).array(DType::F32, &[1, heads, 1, SHAPE[3]], rng);
+    let upload = |x: &Array| Tensor::from_bytes(x.to_bytes(), &x.shape[..], x.dtype, device);
+    // What is not yet written must not be read.
+    let empty = || Tensor::full(SHAPE, f32::NAN, DType::F32, device);
+    let mut caches = [empty()?, empty()?];
+    let mut held = [(); 2].map(|()| Array::from_fn(DType::F32, &SHAPE, |_| false.into()));
+    for position in (0..270).chain(30..40) {
+        for (cache, held) in caches.iter_mut().zip(&mut held) {
+            let new = random(SHAPE[1]);
+            cache.slice_assign(&upload(&new)?, 2, position)?;
+            for (i, value) in new.iter().enumerate() {
+                held.set(
+                    held.position(&[0, i / SHAPE[3], position, i % SHAPE[3]]),
+                    value,
+                );
+            }
+        }
+        let query = random(2 * SHAPE[1]);
+        let [keys, values] = caches
+            .each_ref()
+            .map(|cache| cache.narrow(2, 0, position + 1));
+        let y = upload(&query)?.attention(
+            &keys?,
+            &values?,
+            AttentionOptions::new().with_causal(true),
+        )?;
+
+        let mut case = Script::named(&format!("attention at position {position}"));
+        let [keys, values] = held.each_ref().map(|held| held.take(2, 0, position + 1, 1));
+        let inputs = [("k", keys), ("q", query), ("v", values)];
+        case.inputs
+            .extend(inputs.map(|(name, x)| (name.into(), CaseTensor::contiguous(x))));
+        case.outputs = vec!["y".into()];
+        case.steps.push(Step {
+            op: "attention".into(),
+            args: ["q", "k", "v"].map(String::from).into(),
+            out: case.outputs.clone(),
+            attributes: Default::default(),
+        });
+        expect_right(&case, Ok(vec![y]), device)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! Calls that repeat their shapes, which a cache with too short a key takes for one another.
+
+use tensorjack::{DType, Device, Result, Tensor};
+
+use super::Layout;
+use super::catalog::{self, Entry, Form, variation};
+use super::judge::{self, Fault};
+use super::plan::{Kind, Plan};
+use super::probe::Probe;
+use crate::case::Script;
+use crate::case::invariants::copy;
+use crate::case::run::attempt;
+use crate::report::{Failure, Verdict};
+
+/// A backend may cache only what it has seen twice, and addresses come round after a few frees.
+const ROUNDS: usize = 5;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Change {
+    /// One attribute at a time, each followed by the first call again.
+    Attributes,
+    /// New values in new buffers, which a pool puts where the old ones were.
+    Contents,
+    /// New values in the same buffers, by each op that updates.
+    InPlace,
+    /// New values further along the same buffers.
+    Offsets,
+}
+
+pub(super) struct History {
+    op: &'static str,
+    dtype: DType,
+    form: Form,
+    change: Change,
+    /// For `Attributes`: the calls that differ from `form`, with words on how.
+    others: Vec<(String, Form)>,
+}
+
+pub(super) fn plans() -> Vec<Plan> {
+    let mut plans = Vec::new();
+    let mut add = |history: History| {
+        let change = match history.change {
+            Change::Attributes => "attributes",
+            Change::Contents => "contents",
+            Change::InPlace => "in-place",
+            Change::Offsets => "offsets",
+        };
+        let detail = format!("new-{change}-{}", history.form.label);
+        let (op, dtype, layout) = (history.op, history.dtype, history.form.plain_layout());
+        plans.push(Plan::new(
+            "history",
+            op,
+            dtype,
+            layout,
+            &detail,
+            Kind::History(history),
+        ));
+    };
+    let entries = catalog::families().into_iter().flat_map(|family| family.1);
+    for Entry { op, dtypes, forms } in entries.chain(catalog::models::weighted()) {
+        let history = |form: &Form, change, others| History {
+            op,
+            dtype: dtypes[0],
+            form: form.clone(),
+            change,
+            others,
+        };
+        for (form, others) in variation::of_attributes(op, dtypes[0], &forms) {
+            add(history(form, Change::Attributes, others));
+        }
+        if forms[0].has_operands() {
+            for change in [Change::Contents, Change::InPlace, Change::Offsets] {
+                add(history(&forms[0], change, Vec::new()));
+            }
+        }
+    }
+    plans
+}
+
+impl History {
+    pub fn judge(&self, name: &str, probe: &Probe) -> Result<Verdict, Box<Failure>> {
+        let (calls, mut buffers) = (self.calls(name), Vec::new());
+        for (round, (words, case)) in calls.iter().enumerate() {
+            let run = |buffers: &mut Vec<Tensor>| {
+                let inputs = self.inputs(&calls, round, buffers, &probe.device)?;
+                case.launch(&inputs, &probe.device)
+            };
+            let judged = judge::judge_outputs(case, attempt(|| run(&mut buffers)), probe);
+            let Fault { message, .. } = match judged {
+                Ok(Verdict::Passed { .. }) => continue,
+                Ok(unsupported) => return Ok(unsupported),
+                Err(fault) => fault,
+            };
+            let message = match round {
+                0 => message,
+                _ => format!("after {round} calls of the same shapes, one with {words}: {message}"),
+            };
+            let mut failure = Failure::new(name, &message);
+            // A case file uploads each input anew.
+            if matches!(self.change, Change::Attributes | Change::Contents) {
+                let earlier = calls[..round].iter().map(|call| call.1.clone());
+                failure.attach_history(earlier.collect(), judge::with_answers(case.clone()));
+            }
+            return Err(Box::new(failure));
+        }
+        Ok(Verdict::passed())
+    }
+
+    /// Each call, with words on what is new in it.
+    fn calls(&self, name: &str) -> Vec<(&str, Script)> {
+        let case = |form: &Form, seed: usize| {
+            form.case(
+                &format!("{name}#{seed}"),
+                self.op,
+                self.dtype,
+                Layout::Contiguous,
+            )
+        };
+        let words = match self.change {
+            Change::Attributes => {
+                let first = ("the first attributes again", case(&self.form, 0));
+                let others = self
+                    .others
+                    .iter()
+                    .map(|(words, form)| (&words[..], case(form, 0)));
+                let others = others.flat_map(|other| [other, first.clone()]);
+                return [first.clone(), first.clone()]
+                    .into_iter()
+                    .chain(others)
+                    .collect();
+            }
+            Change::Contents => "new contents",
+            Change::InPlace => "contents updated in place",
+            Change::Offsets => "another part of the same buffers",
+        };
+        // The first is made twice, to fill a cache that waits for a second use.
+        let seeds = [0].into_iter().chain(0..ROUNDS);
+        seeds.map(|seed| (words, case(&self.form, seed))).collect()
+    }
+
+    /// The buffers for one of the calls. `kept` has those that last from one call to the next.
+    fn inputs(
+        &self,
+        calls: &[(&str, Script)],
+        round: usize,
+        kept: &mut Vec<Tensor>,
+        device: &Device,
+    ) -> Result<Vec<Tensor>> {
+        let upload = || calls[round].1.upload(device);
+        match (self.change, round) {
+            (Change::Attributes, 1..) | (Change::Contents | Change::InPlace, 1) => {}
+            (Change::Attributes | Change::Contents, _) => {
+                kept.clear();
+                *kept = upload()?;
+            }
+            (Change::InPlace, 0) => *kept = upload()?.iter().map(copy).collect::<Result<_>>()?,
+            (Change::InPlace, _) => {
+                let mut old = calls[round - 1]
+                    .1
+                    .inputs
+                    .values()
+                    .flat_map(|it| it.array.iter());
+                // Zero times NaN is not zero.
+                let by_arithmetic = round.is_multiple_of(2) && old.all(|it| it.float().is_finite());
+                for (buffer, new) in kept.iter_mut().zip(upload()?) {
+                    update(buffer, &new, by_arithmetic)?;
+                }
+            }
+            (Change::Offsets, _) => {
+                if round == 0 {
+                    let all = calls.iter().map(|call| call.1.upload(device));
+                    let all = all.collect::<Result<Vec<_>>>()?;
+                    let joined = |i| Tensor::cat(&Vec::from_iter(all.iter().map(|it| &it[i])), 0);
+                    *kept = (0..all[0].len()).map(joined).collect::<Result<_>>()?;
+                }
+                let part = |whole: &Tensor| {
+                    let length = whole.numel() / calls.len();
+                    whole.narrow(0, round * length, length)
+                };
+                return kept.iter().map(part).collect();
+            }
+        }
+        Ok(kept.clone())
+    }
+}
+
+/// Gives `buffer` the values of `new`, as an append to a cache or an optimizer's step would.
+fn update(buffer: &mut Tensor, new: &Tensor, by_arithmetic: bool) -> Result<()> {
+    if by_arithmetic && buffer.dtype() == DType::F32 {
+        buffer.mul_assign(&new.zeros_like()?)?;
+        return buffer.add_assign(new);
+    }
+    let half = buffer.numel() / 2;
+    buffer.slice_assign(&new.narrow(0, 0, half)?, 0, 0)?;
+    buffer.slice_assign(&new.narrow(0, half, new.numel() - half)?, 0, half)
+}

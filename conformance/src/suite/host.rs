@@ -1,0 +1,30 @@
+//! The host's memory. A system may grant more than it has, and end the process that uses it.
+
+use sysinfo::System;
+use tensorjack::{CoreError, Result};
+
+/// Less than this is taken for granted.
+pub(super) const LARGE_BYTES: usize = 1 << 28;
+
+/// Fails as out of memory unless the host has room for `bytes`, and as much again for a backend's
+/// staging or scratch.
+pub(super) fn check_room(bytes: usize) -> Result<()> {
+    if bytes < LARGE_BYTES || !sysinfo::IS_SUPPORTED_SYSTEM {
+        return Ok(());
+    }
+    let mut system = System::new();
+    system.refresh_memory();
+    let in_container = system.cgroup_limits();
+    let in_container = in_container.map_or(u64::MAX, |it| it.total_memory.saturating_sub(it.rss));
+    let free = system.available_memory().min(in_container);
+    let needed = 2 * bytes as u64 + 4 * LARGE_BYTES as u64;
+    match needed <= free {
+        true => Ok(()),
+        false => Err(CoreError::oom(format!(
+            "a tensor of {} MiB needs {} MiB of the host's memory to be safe, and {} are free",
+            bytes >> 20,
+            needed >> 20,
+            free >> 20
+        ))),
+    }
+}

@@ -1,0 +1,105 @@
+//! The device as the suite drives it, noting which kernels each case runs.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tensorjack::backend::{Buffer, Operand};
+use tensorjack::op::{Op, Primitive};
+use tensorjack::{CoreError, Device, Result, Spec};
+
+use super::host;
+use crate::case::wrapper::{Hook, Launch, wrap};
+
+/// Every device must hold a tensor of this size.
+pub(super) const LEAST_BUFFER_BYTES: u64 = 1 << 24;
+
+pub(super) struct Probe {
+    pub device: Device,
+    trace: Arc<Trace>,
+}
+
+#[derive(Default)]
+struct Trace {
+    kernels: Mutex<BTreeSet<String>>,
+    /// Whether the case may need more memory than there is.
+    vast: AtomicBool,
+}
+
+impl Probe {
+    pub fn new(device: &Device) -> Self {
+        let trace = Arc::new(Trace::default());
+        Self {
+            device: wrap(device, trace.clone()),
+            trace,
+        }
+    }
+
+    /// Starts a case. A `vast` one is refused what the host has no room for, and is excused for it.
+    pub fn start(&self, vast: bool) {
+        self.trace.kernels().clear();
+        self.trace.vast.store(vast, Relaxed);
+    }
+
+    /// The primitives and native ops that have run since the start.
+    pub fn kernels(&self) -> Vec<String> {
+        self.trace.kernels().iter().cloned().collect()
+    }
+
+    /// Forgets all but these kernels.
+    pub fn restore(&self, kernels: Vec<String>) {
+        *self.trace.kernels() = kernels.into_iter().collect();
+    }
+
+    /// Whether `error` says only that a tensor is larger than the device has to hold.
+    pub fn is_over_limit(&self, error: &CoreError) -> bool {
+        let limit = self.device.info().max_buffer_bytes();
+        match *error {
+            CoreError::BufferTooLarge { requested, .. } => {
+                requested > limit.max(LEAST_BUFFER_BYTES)
+            }
+            CoreError::OutOfMemory { .. } => self.trace.vast.load(Relaxed),
+            _ => false,
+        }
+    }
+}
+
+impl Trace {
+    fn kernels(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.kernels.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Hook for Trace {
+    fn launch(&self, launch: &Launch<'_>, inputs: &mut [Operand]) -> Result<Vec<Buffer>> {
+        self.kernels().insert(kernel_name(launch.op));
+        let bytes = launch.outputs.iter().map(Spec::byte_len).sum();
+        if self.vast.load(Relaxed) && bytes >= host::LARGE_BYTES {
+            // Memory is taken only as queued kernels write to it.
+            launch.backend.synchronize()?;
+            host::check_room(bytes)?;
+        }
+        // The interface refuses the dtypes that a backend disclaims, so this one was claimed.
+        launch.run(inputs).map_err(|error| match error {
+            CoreError::Unsupported { dtype, .. } if launch.backend.stores_dtype(dtype) => {
+                CoreError::kernel(format!("{error}, which claims to store it"))
+            }
+            error => error,
+        })
+    }
+}
+
+/// A primitive as a backend's `match` spells it, or the name of another op.
+fn kernel_name(op: &Op) -> String {
+    match op {
+        Op::Primitive(Primitive::Reduce { op, .. }) => format!("Reduce({op:?})"),
+        Op::Primitive(Primitive::Scatter { mode, .. }) => format!("Scatter({mode:?})"),
+        Op::Primitive(primitive) => {
+            let mut name = format!("{primitive:?}");
+            name.truncate(name.find(' ').unwrap_or(name.len()));
+            name
+        }
+        Op::Quantized(_) => format!("packed {}", op.name()),
+        _ => op.name().into(),
+    }
+}

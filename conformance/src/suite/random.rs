@@ -1,0 +1,107 @@
+//! Random cases: the catalog's calls at other sizes and attributes, and those of made-up models.
+
+use std::rc::Rc;
+
+use tensorjack::DType;
+
+use super::Layout;
+use super::catalog::models::{Calls, Sizes, Step};
+use super::catalog::{self, Entry, Form};
+use super::plan::{Kind, Plan};
+use super::values::Rng;
+
+/// The cases of `seed`, without end.
+pub(super) fn plans(seed: u64) -> impl Iterator<Item = Plan> {
+    let families = catalog::families().into_iter();
+    let entries = families.flat_map(|(family, entries)| {
+        entries
+            .into_iter()
+            .map(move |entry| (family == "elementwise", entry))
+    });
+    let entries: Rc<[_]> = entries.collect();
+    (0_u64..).filter_map(move |index| {
+        let detail = format!("{seed}-{index}");
+        let (op, dtype, layout, _) = draw(&entries, &detail)?;
+        // Drawn again when it runs, so that a long run keeps no forms.
+        let (entries, again) = (entries.clone(), detail.clone());
+        let build = move |name: &str, _: &_| {
+            let (.., form) = draw(&entries, &again).expect("the same name draws the same form");
+            form.case(name, op, dtype, layout)
+        };
+        Some(Plan::new(
+            "random",
+            op,
+            dtype,
+            layout,
+            &detail,
+            Kind::Case(Box::new(build)),
+        ))
+    })
+}
+
+type Drawn = (&'static str, DType, Layout, Form);
+
+fn draw(entries: &[(bool, Entry)], detail: &str) -> Option<Drawn> {
+    const ATTEMPTS: usize = 30;
+    let rng = &mut Rng::from_name(detail);
+    if rng.below(16) == 0 {
+        return of_a_model(rng);
+    }
+    // Half the ops are elementwise, and they have the fewest ways to go wrong.
+    let mut choices = std::iter::repeat_with(|| &entries[rng.below(entries.len())]).take(3);
+    let first = choices.next()?;
+    let (is_elementwise, Entry { op, dtypes, forms }) = [first]
+        .into_iter()
+        .chain(choices)
+        .find(|it| !it.0)
+        .unwrap_or(first);
+    let dtype = if rng.below(2) == 0 {
+        dtypes[0]
+    } else {
+        rng.pick(dtypes)
+    };
+    let suits = |form: &&Form| {
+        form.can_vary(op, *is_elementwise) && !form.layouts(dtype, dtypes).is_empty()
+    };
+    let suitable: Vec<_> = forms.iter().filter(suits).collect();
+    let base = *suitable.get(rng.below(suitable.len().max(1)))?;
+    let mut varied = (0..ATTEMPTS).map(|_| base.varied(forms, rng));
+    let form = varied.find(|form| form.is_valid(op, dtype))?;
+    let layout = match form.has_operands() && rng.below(2) == 0 {
+        true => rng.pick(&Layout::VIEWS),
+        false => Layout::Contiguous,
+    };
+    Some((op, dtype, layout, form))
+}
+
+fn of_a_model(rng: &mut Rng) -> Option<Drawn> {
+    let (key_heads, head_width) = (1 + rng.below(4), rng.pick(&[32, 64, 96, 128]));
+    let heads = key_heads * (1 + rng.below(6));
+    let sizes = Sizes {
+        width: heads * head_width,
+        inner: 32 * rng.size(400),
+        heads,
+        key_heads,
+        vocabulary: rng.size(1 << 17),
+    };
+    let tokens = rng.size(100);
+    let past = rng.size(4000 / tokens);
+    let capacity = past + tokens + rng.below(300);
+    let step = Step {
+        tokens,
+        past,
+        capacity,
+    };
+    let calls = Calls::new(String::new(), false);
+    let mut forms = match rng.below(4) {
+        0 => calls.encoder(sizes, [rng.size(8), tokens]).forms,
+        _ => calls.decoder(sizes, step).forms,
+    };
+    forms.retain(|(_, form)| !form.thorough);
+    let (op, form) = forms.get(rng.below(forms.len().max(1)))?;
+    let dtypes = catalog::ALL;
+    let dtype = dtypes
+        .iter()
+        .find(|&&dtype| !form.layouts(dtype, dtypes).is_empty())?;
+    Some((op, *dtype, form.plain_layout(), form.clone()))
+}
