@@ -66,7 +66,7 @@ pub(super) fn diagnose(
             continue;
         };
         ops.insert(plan.op);
-        probe.start(plan.thorough);
+        probe.start(plan.vast);
         let inquiry = Inquiry {
             probe,
             fresh,

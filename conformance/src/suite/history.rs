@@ -3,7 +3,9 @@
 use tensorjack::{DType, Device, Result, Tensor};
 
 use super::Layout;
-use super::catalog::{self, Entry, Form, variation};
+use super::catalog::grown::grown_first;
+use super::catalog::variation::{self, Variants};
+use super::catalog::{self, Entry, Form};
 use super::judge::{self, Fault};
 use super::plan::{Kind, Plan};
 use super::probe::Probe;
@@ -17,8 +19,10 @@ const ROUNDS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Change {
-    /// One attribute at a time, each followed by the first call again.
+    /// Other attributes, each followed by the first call again.
     Attributes,
+    /// The same, with shapes that have the first's elements, result or all but one size.
+    Shapes,
     /// New values in new buffers, which a pool puts where the old ones were.
     Contents,
     /// New values in the same buffers, by each op that updates.
@@ -32,8 +36,8 @@ pub(super) struct History {
     dtype: DType,
     form: Form,
     change: Change,
-    /// For `Attributes`: the calls that differ from `form`, with words on how.
-    others: Vec<(String, Form)>,
+    /// For new attributes or shapes, the calls that differ from `form`.
+    others: Variants,
 }
 
 pub(super) fn plans() -> Vec<Plan> {
@@ -41,6 +45,7 @@ pub(super) fn plans() -> Vec<Plan> {
     let mut add = |history: History| {
         let change = match history.change {
             Change::Attributes => "attributes",
+            Change::Shapes => "shapes",
             Change::Contents => "contents",
             Change::InPlace => "in-place",
             Change::Offsets => "offsets",
@@ -56,21 +61,51 @@ pub(super) fn plans() -> Vec<Plan> {
             Kind::History(history),
         ));
     };
-    let entries = catalog::families().into_iter().flat_map(|family| family.1);
-    for Entry { op, dtypes, forms } in entries.chain(catalog::models::weighted()) {
-        let history = |form: &Form, change, others| History {
-            op,
-            dtype: dtypes[0],
-            form: form.clone(),
-            change,
-            others,
-        };
-        for (form, others) in variation::of_attributes(op, dtypes[0], &forms) {
-            add(history(form, Change::Attributes, others));
-        }
-        if forms[0].has_operands() {
-            for change in [Change::Contents, Change::InPlace, Change::Offsets] {
-                add(history(&forms[0], change, Vec::new()));
+    let weighted = ("models", catalog::models::weighted());
+    for (family, entries) in catalog::families().into_iter().chain([weighted]) {
+        for Entry { op, dtypes, forms } in entries {
+            let dtype = dtypes[0];
+            let mut add = |form: &Form, change, others| {
+                let form = form.clone();
+                add(History {
+                    op,
+                    dtype,
+                    form,
+                    change,
+                    others,
+                });
+            };
+            let mut firsts = vec![forms[0].clone()];
+            if family != "models" {
+                firsts.extend(grown_first(family, op, dtype, &forms).into_iter().take(1));
+            }
+            if forms[0].has_operands() {
+                for form in &firsts {
+                    for change in [Change::Contents, Change::InPlace, Change::Offsets] {
+                        add(form, change, Vec::new());
+                    }
+                }
+            }
+            if family == "models" {
+                continue;
+            }
+            // With a number for an operand, an op is another op.
+            let applied = forms.iter().find(|form| form.is_applied());
+            firsts.extend(applied.filter(|_| !forms[0].is_applied()).cloned());
+            let attributes = firsts.iter().map(|form| {
+                (
+                    form,
+                    Change::Attributes,
+                    variation::of_attributes(op, dtype, form, &forms),
+                )
+            });
+            let shapes = (
+                &forms[0],
+                Change::Shapes,
+                variation::of_shapes(op, dtype, &forms[0]),
+            );
+            for (form, change, others) in attributes.chain([shapes]).filter(|it| !it.2.is_empty()) {
+                add(form, change, others);
             }
         }
     }
@@ -93,11 +128,14 @@ impl History {
             };
             let message = match round {
                 0 => message,
-                _ => format!("after {round} calls of the same shapes, one with {words}: {message}"),
+                _ => format!("after {round} like calls, one with {words}: {message}"),
             };
             let mut failure = Failure::new(name, &message);
             // A case file uploads each input anew.
-            if matches!(self.change, Change::Attributes | Change::Contents) {
+            if matches!(
+                self.change,
+                Change::Attributes | Change::Shapes | Change::Contents
+            ) {
                 let earlier = calls[..round].iter().map(|call| call.1.clone());
                 failure.attach_history(earlier.collect(), judge::with_answers(case.clone()));
             }
@@ -117,8 +155,8 @@ impl History {
             )
         };
         let words = match self.change {
-            Change::Attributes => {
-                let first = ("the first attributes again", case(&self.form, 0));
+            Change::Attributes | Change::Shapes => {
+                let first = ("all as at first", case(&self.form, 0));
                 let others = self
                     .others
                     .iter()
@@ -149,7 +187,7 @@ impl History {
         let upload = || calls[round].1.upload(device);
         match (self.change, round) {
             (Change::Attributes, 1..) | (Change::Contents | Change::InPlace, 1) => {}
-            (Change::Attributes | Change::Contents, _) => {
+            (Change::Attributes | Change::Shapes | Change::Contents, _) => {
                 kept.clear();
                 *kept = upload()?;
             }

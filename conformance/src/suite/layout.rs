@@ -10,6 +10,12 @@ pub(crate) enum Layout {
     Offset,
     Stepped,
     Broadcast,
+    /// Cut from wider rows, with the start and the pitch aligned, as a fused projection's parts are.
+    Pitched,
+    /// The transpose of that.
+    PitchedTransposed,
+    /// The two dims before the last swapped in memory, as heads and positions are.
+    Permuted,
     /// Only the first operand is strided, for fast paths that look at one operand alone.
     FirstStrided,
     /// All but the first operand are strided.
@@ -29,11 +35,14 @@ impl Layout {
     ];
 
     /// The layouts that make views of operands.
-    pub const VIEWS: [Self; 6] = [
+    pub const VIEWS: [Self; 9] = [
         Self::Transposed,
         Self::Offset,
         Self::Stepped,
         Self::Broadcast,
+        Self::Pitched,
+        Self::PitchedTransposed,
+        Self::Permuted,
         Self::FirstStrided,
         Self::RestStrided,
     ];
@@ -45,6 +54,9 @@ impl Layout {
             Self::Offset => "offset",
             Self::Stepped => "stepped",
             Self::Broadcast => "broadcast",
+            Self::Pitched => "pitched",
+            Self::PitchedTransposed => "pitched-transposed",
+            Self::Permuted => "permuted",
             Self::FirstStrided => "first-strided",
             Self::RestStrided => "rest-strided",
             Self::Strided => "strided",
@@ -58,13 +70,14 @@ impl Layout {
         match self {
             Self::FirstStrided if place == 0 => Self::Stepped.apply(array, place),
             Self::RestStrided if place > 0 => Self::Stepped.apply(array, place),
-            Self::Transposed if rank >= 2 => {
-                let mut swapped = shape;
-                swapped.swap(rank - 2, rank - 1);
-                let mut strides = row_major_strides(&swapped);
-                strides.swap(rank - 2, rank - 1);
-                CaseTensor::strided(array, strides, 0)
+            Self::Transposed if rank >= 2 => swapped(array, [rank - 2, rank - 1], 0),
+            Self::PitchedTransposed if rank >= 2 => {
+                swapped(array, [rank - 2, rank - 1], 16 * (place + 1))
             }
+            Self::Pitched | Self::PitchedTransposed if rank >= 1 => {
+                swapped(array, [0, 0], 16 * (place + 1))
+            }
+            Self::Permuted if rank >= 3 => swapped(array, [rank - 3, rank - 2], 0),
             Self::Offset => CaseTensor::strided(array, row_major_strides(&shape), 3 + 2 * place),
             Self::Stepped | Self::Transposed if rank >= 1 => {
                 let step = 2 + place % 2;
@@ -83,4 +96,14 @@ impl Layout {
             _ => CaseTensor::contiguous(array),
         }
     }
+}
+
+/// Row-major but for two swapped dims, with a `gap` before each row in memory.
+fn swapped(array: Array, [a, b]: [usize; 2], gap: usize) -> CaseTensor {
+    let mut stored = array.shape.clone();
+    stored.swap(a, b);
+    stored[array.rank() - 1] += gap;
+    let mut strides = row_major_strides(&stored);
+    strides.swap(a, b);
+    CaseTensor::strided(array, strides, gap)
 }

@@ -181,7 +181,7 @@ impl Suite {
         let _alone = alone.then(|| QUIET.write().unwrap_or_else(PoisonError::into_inner));
         let _among_cases = (!alone).then(|| QUIET.read().unwrap_or_else(PoisonError::into_inner));
         let (name, start) = (&plan.name, Instant::now());
-        probe.start(plan.thorough);
+        probe.start(plan.vast);
         if alone {
             // An earlier case's failure that a read has shown may still wait for this.
             while attempt(|| probe.device.synchronize()).is_err() && start.elapsed().as_secs() < 1 {

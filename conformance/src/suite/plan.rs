@@ -18,6 +18,8 @@ pub(super) struct Plan {
     pub dtype: Option<DType>,
     /// Whether only a thorough run has it.
     pub thorough: bool,
+    /// Whether it may need more memory than a device must have.
+    pub vast: bool,
     pub kind: Kind,
 }
 
@@ -46,6 +48,7 @@ impl Plan {
             op,
             dtype: Some(dtype),
             thorough: false,
+            vast: false,
             kind,
         }
     }
@@ -60,7 +63,7 @@ impl Plan {
 
     /// Whether it watches counters, errors or addresses, or needs much of the device's memory.
     pub fn runs_alone(&self) -> bool {
-        self.thorough || self.dtype.is_none() || matches!(self.kind, Kind::History(_))
+        self.vast || self.dtype.is_none() || matches!(self.kind, Kind::History(_))
     }
 }
 
@@ -79,6 +82,7 @@ pub(super) fn all() -> Vec<Plan> {
             }));
         }
     }
+    add_family(&mut plans, "grown", catalog::grown::entries());
     add_family(&mut plans, "models", catalog::models::entries());
     add_family(&mut plans, "limits", catalog::limits::entries());
     plans.extend(positions::plans());
@@ -88,6 +92,7 @@ pub(super) fn all() -> Vec<Plan> {
         op,
         dtype: None,
         thorough: false,
+        vast: false,
         kind: Kind::Program(Box::new(contract)),
     }));
     plans
@@ -104,6 +109,7 @@ fn add_family(plans: &mut Vec<Plan>, family: &str, entries: Vec<Entry>) {
                     let kind = Kind::Case(Box::new(build));
                     Plan {
                         thorough: form.thorough,
+                        vast: form.thorough || form.is_vast(op, dtype),
                         ..Plan::new(family, op, dtype, layout, &form.label, kind)
                     }
                 }));

@@ -75,6 +75,8 @@ pub(crate) enum Fill {
     Sprinkled(&'static [f64], usize),
     /// These values, over and over.
     Cycle(&'static [f64]),
+    /// A mask that shows only the positions from the first up to the second.
+    Showing(usize, usize),
     /// The bytes of packed blocks: random, but with finite scales.
     Blocks(QuantFormat),
     /// Values at and beside those where a cast to this dtype rounds the other way, saturates or wraps.
@@ -125,6 +127,8 @@ impl Fill {
             }
             Self::Sprinkled(values, period) if rng.below(period) == 0 => rng.pick(values),
             Self::Cycle(values) => values[position % values.len()],
+            Self::Showing(start, end) if (start..end).contains(&position) => 0.0,
+            Self::Showing(..) => f64::NEG_INFINITY,
             Self::Every if is_f16 => half::f16::from_bits(position as u16).into(),
             Self::Every => unflushed(half::bf16::from_bits(position as u16).into()),
             Self::Ordinary | Self::Sprinkled(..) | Self::Blocks(_) | Self::Boundaries(_) => {
@@ -142,6 +146,7 @@ impl Fill {
         match self {
             Self::Cycle(values) => values[position % values.len()] as i64,
             Self::Sprinkled(values, period) if rng.below(period) == 0 => rng.pick(values) as i64,
+            Self::Showing(start, end) => (start..end).contains(&position).into(),
             _ if dtype == DType::Bool => within(0, 1, rng),
             Self::Between(low, high) => within(low.ceil() as i64, high.ceil() as i64 - 1, rng),
             Self::Blocks(format) => block_byte(format, position % format.block_bytes(), rng).into(),

@@ -6,7 +6,7 @@ use tensorjack::Result;
 use tensorjack::op::Op;
 
 use super::{INFINITIES, NAN};
-use crate::array::Array;
+use crate::array::{Array, count};
 use crate::case::dry_run::DryRun;
 use crate::case::{CaseTensor, Script, Step};
 use crate::number::FloatFormat;
@@ -30,6 +30,8 @@ pub(super) enum Scope {
     Widths,
     /// The op's first dtype.
     Once,
+    /// The op's first dtype, in every layout.
+    Views,
     Only(DType),
 }
 
@@ -142,6 +144,35 @@ impl Form {
         self
     }
 
+    /// The call with each size replaced, in its operands, its indices and its attributes alike.
+    pub(super) fn resized(&self, mut resize: impl FnMut(usize) -> usize) -> Self {
+        let mut form = self.clone();
+        for operand in &mut form.operands {
+            operand
+                .shape
+                .iter_mut()
+                .for_each(|size| *size = resize(*size));
+        }
+        for operand in form.operands.iter_mut().filter(|it| it.is_index()) {
+            if let Fill::Between(_, size) = &mut operand.fill {
+                *size = resize(*size as usize) as f64;
+            }
+        }
+        for key in ["shape", "n", "groups"] {
+            let values = match form.attributes.get_mut(key) {
+                Some(Value::Array(items)) => &mut items[..],
+                Some(one) => std::slice::from_mut(one),
+                None => continue,
+            };
+            for value in values {
+                if let Some(size) = value.as_u64() {
+                    *value = resize(size as usize).into();
+                }
+            }
+        }
+        form
+    }
+
     pub(super) fn strided(mut self, operand: usize, strides: &[usize]) -> Self {
         let operand = &mut self.operands[operand];
         let dims = operand.shape.iter().copied().zip(strides.iter().copied());
@@ -207,12 +238,16 @@ impl Form {
             Scope::Floats => is_float,
             Scope::Integers => !is_float && dtype != Bool,
             Scope::Layouts | Scope::Widths => is_first || matches!(dtype, BF16 | U8),
-            Scope::Once => is_first,
+            Scope::Once | Scope::Views => is_first,
             Scope::Only(only) => dtype == only,
         };
         let strided = matches!(self.scope, Scope::Grid | Scope::Layouts);
         match self.operands.len() {
             _ if !wanted => Vec::new(),
+            1 if self.scope == Scope::Views => {
+                [&[Layout::Contiguous][..], &Layout::VIEWS[..7]].concat()
+            }
+            _ if self.scope == Scope::Views => [&[Layout::Contiguous][..], &Layout::VIEWS].concat(),
             2.. if strided && is_first => [
                 &Layout::UNIFORM[..],
                 &[Layout::FirstStrided, Layout::RestStrided],
@@ -235,8 +270,18 @@ impl Form {
         !self.operands.is_empty()
     }
 
+    /// Whether an operand or a result has more elements than fill 128 MiB of `f32`.
+    pub fn is_vast(&self, op: &str, dtype: DType) -> bool {
+        let is_vast = |elements| elements > 1 << 25;
+        let gives_vast = |run: DryRun| run.outputs.iter().any(|shape| is_vast(count(shape)));
+        // Only a tiled form is so large.
+        let is_tiled = self.operands.iter().any(|operand| operand.view.is_some());
+        is_tiled
+            && (is_vast(self.largest_operand()) || self.dry_run(op, dtype).is_ok_and(gives_vast))
+    }
+
     /// The elements of the largest operand.
-    pub(super) fn largest_operand(&self) -> usize {
+    pub fn largest_operand(&self) -> usize {
         let sizes = self.operands.iter().map(|it| it.placed().numel());
         sizes.max().unwrap_or(0)
     }

@@ -10,9 +10,12 @@ use crate::suite::values::Fill;
 const ELEMENTWISE: &str = "neg silu gelu cast add lt where";
 
 /// The ops that a default run takes past 24 bits: the primitives, and those that backends fuse first.
-const COMMON: &str = "contiguous permute bitcast cat slice_scatter neg silu gelu cast add lt where sum amax argmax \
+const COMMON: &str = "contiguous permute transpose bitcast cat slice_scatter neg silu gelu cast add lt where sum amax argmax \
     cumsum sort embedding index_select gather scatter scatter_add matmul linear softmax layer_norm rms_norm \
     rope attention conv2d max_pool2d batch_norm dequantize";
+
+/// Ops that a default run also takes past 128 and 256 MiB, where a binding or a descriptor may end.
+const BOUND: &str = "add embedding linear matmul transpose";
 
 /// Ops whose first form does not treat its first dim as a batch. `unbatched` has forms for them.
 const UNBATCHED: &str = "reshape permute transpose expand flip repeat pad embedding cross_entropy \
@@ -22,13 +25,20 @@ fn has(list: &str, op: &str) -> bool {
     list.split_whitespace().any(|listed| listed == op)
 }
 
+/// Whether an elementwise op stands for the rest.
+pub fn is_typical(op: &str) -> bool {
+    has(ELEMENTWISE, op)
+}
+
 pub fn entries() -> Vec<Entry> {
     let mut entries = Vec::new();
     for (family, of_family) in families() {
         for Entry { op, dtypes, forms } in of_family {
-            let is_typical = family != "elementwise" || has(ELEMENTWISE, op);
             let mut widths = vec![(16, dtypes[0]), (24, dtypes[0])];
-            if is_typical {
+            if has(BOUND, op) {
+                widths.push((26, dtypes[0]));
+            }
+            if family != "elementwise" || is_typical(op) {
                 // In bytes, an f32's address passes 31 and 32 bits at 30.
                 widths.push((30, dtypes[0]));
                 match dtypes.iter().find(|dtype| **dtype == U8) {
@@ -45,7 +55,7 @@ pub fn entries() -> Vec<Entry> {
                     .flat_map(|it| unbatched(op, &forms[0], it));
                 let forms: Vec<_> = batched.into_iter().chain(others).collect();
                 forms.into_iter().map(move |form| Form {
-                    thorough: bits > if has(COMMON, op) { 24 } else { 16 },
+                    thorough: bits > if has(COMMON, op) { 26 } else { 16 },
                     ..form.variant(
                         Only(dtype),
                         format!("address-of-{bits}-bits-{}", form.label),

@@ -3,6 +3,7 @@
 mod backward;
 mod elementwise;
 mod form;
+pub(super) mod grown;
 mod index;
 pub(super) mod limits;
 pub(super) mod models;

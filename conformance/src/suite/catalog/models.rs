@@ -12,8 +12,9 @@ use super::{ALL, Entry, Form, entry, form, sized, tiled, tiled_by};
 use crate::suite::values::Fill;
 
 /// Beyond these a call is left to a thorough run.
-const MOST_WEIGHTS: usize = 30 << 20;
-const MOST_MULTIPLY_ADDS: usize = 1 << 27;
+const MOST_WEIGHTS: usize = 140_000_000;
+const MOST_NARROW_WEIGHTS: usize = 30 << 20;
+const MOST_MULTIPLY_ADDS: usize = 140_000_000;
 
 const SMALL: Fill = Fill::Between(-1.0, 1.0);
 
@@ -123,7 +124,14 @@ impl Calls {
     /// A call that the model has made before is left out.
     fn add(&mut self, op: &'static str, detail: &str, mut form: Form) {
         form.label = format!("{}-{detail}", self.prefix);
-        form.thorough |= self.thorough || form.largest_operand() > MOST_WEIGHTS;
+        let is_f32 =
+            form.scope == Only(F32) && form.operands.iter().all(|it| it.dtype != Some(BF16));
+        let most = if is_f32 {
+            MOST_WEIGHTS
+        } else {
+            MOST_NARROW_WEIGHTS
+        };
+        form.thorough |= self.thorough || form.largest_operand() > most;
         let same = |(known, it): &(_, Form)| {
             *known == op && (&it.label, it.scope) == (&form.label, form.scope)
         };
@@ -165,7 +173,7 @@ impl Calls {
         let mut call = tiled([rows, n], |[m, n]| {
             form(Only(F32), "", &[&[1, m, k], &[n, k]]).packed(1, format)
         });
-        call.thorough = rows * n * k > MOST_MULTIPLY_ADDS || n * k > MOST_WEIGHTS;
+        call.thorough = rows * n * k > MOST_MULTIPLY_ADDS || n * k > MOST_NARROW_WEIGHTS;
         let call = call.applying(QuantizedOp::Linear {
             format,
             activations,
@@ -292,7 +300,7 @@ impl Calls {
             .fill_all(Fill::Between(-1.5, 1.5))
             .set("causal", true);
         // At depth, the oracle's time goes to the values of the cache.
-        let dtypes: &[_] = if keys < 4096 {
+        let dtypes: &[_] = if keys < 2048 {
             &[F32, F16, BF16]
         } else {
             &[F32]

@@ -177,6 +177,22 @@ fn attention() -> Vec<Form> {
             Some(&[1, 150]),
         )
         .fill(3, Fill::Cycle(&LATE)),
+        // Whole parts of a split over the keys are hidden, at both ends.
+        call(
+            Widths,
+            "sliding-window",
+            [1, 2, 1, 1, 4300, 16],
+            Some(&[4300]),
+        )
+        .fill(3, Fill::Showing(2100, 2170)),
+        call(
+            Once,
+            "bool-sliding-window",
+            [1, 2, 1, 9, 4300, 16],
+            Some(&[4300]),
+        )
+        .fill(3, Fill::Showing(2100, 2170))
+        .typed(3, Bool),
         call(Floats, "nan", small, None).fill(0, Fill::Sprinkled(NAN, 50)),
     ]
 }

@@ -12,38 +12,70 @@ use crate::oracle;
 use crate::suite::Layout;
 use crate::suite::values::{Fill, Rng};
 
-/// Attributes that hold sizes.
-const SIZES: [&str; 3] = ["shape", "n", "groups"];
+/// Calls, each with words on how it differs from another.
+pub type Variants = Vec<(String, Form)>;
 
-/// The first form of each kind among an op's `forms`, with calls that differ from it in one
-/// attribute, and words on how each does.
-pub fn of_attributes<'a>(
-    op: &str,
-    dtype: DType,
-    forms: &'a [Form],
-) -> Vec<(&'a Form, Vec<(String, Form)>)> {
-    const FOR_EACH_ATTRIBUTE: usize = 4;
-    let mut kinds = BTreeSet::new();
-    let firsts = forms
-        .iter()
-        .filter(|form| kinds.insert(form.applied.is_some()));
-    let with_others = firsts.map(|first| {
-        let mut taken = BTreeMap::new();
-        let others = first
-            .neighbours(forms)
-            .into_iter()
-            .filter(|(key, _, form)| {
-                let taken = taken.entry(key.clone()).or_insert(0);
-                let is_taken = *taken < FOR_EACH_ATTRIBUTE && form.is_valid(op, dtype);
-                *taken += usize::from(is_taken);
-                is_taken
-            });
-        let others = others.map(|(key, value, form)| (format!("{key}={value}"), form));
-        (first, others.collect::<Vec<_>>())
+/// Calls of the same shapes as `first` that differ from it in one attribute, or in two that
+/// together leave the result's shape as it is. `forms` lend their attributes.
+pub fn of_attributes(op: &str, dtype: DType, first: &Form, forms: &[Form]) -> Variants {
+    const OF_EACH_KIND: usize = 4;
+    let shapes = |form: &Form| form.dry_run(op, dtype).ok().map(|run| run.outputs);
+    let (singles, same) = (first.neighbours(forms), shapes(first));
+    let mut reshaping = singles.clone();
+    reshaping
+        .retain(|it| first.applied.is_none() && shapes(&it.2).is_some_and(|it| Some(it) != same));
+    let pairs = reshaping.iter().flat_map(|(key, value, form)| {
+        let later = reshaping.iter().filter(move |other| other.0 > *key);
+        later.map(move |(other, other_value, _)| {
+            let words = format!("{key}={value} and {other}={other_value}");
+            (
+                format!("{key} {other}"),
+                words,
+                form.clone().set(other, other_value.clone()),
+            )
+        })
     });
-    with_others
-        .filter(|(_, others)| !others.is_empty())
-        .collect()
+    let pairs = pairs.filter(|pair| shapes(&pair.2) == same);
+    let singles = singles
+        .into_iter()
+        .map(|(key, value, form)| (key.clone(), format!("{key}={value}"), form));
+    let mut taken = BTreeMap::new();
+    let variants = singles.chain(pairs).filter(|(kind, _, form)| {
+        let taken = taken.entry(kind.clone()).or_insert(0);
+        let is_taken = *taken < OF_EACH_KIND && form.is_valid(op, dtype);
+        *taken += usize::from(is_taken);
+        is_taken
+    });
+    variants.map(|(_, words, form)| (words, form)).collect()
+}
+
+/// Calls that share much with `first`: all sizes but one, the sizes in another order, or all
+/// operands but the last.
+pub fn of_shapes(op: &str, dtype: DType, first: &Form) -> Variants {
+    let shapes = first.operands.iter().map(|operand| &operand.shape);
+    let sizes: BTreeSet<_> = shapes.flatten().copied().collect();
+    let mut variants = Variants::new();
+    for &size in &sizes {
+        let doubled = first.resized(|it| if it == size { 2 * it } else { it });
+        variants.push((format!("{} in place of {size}", 2 * size), doubled));
+        if let Some(&next) = sizes.range(size + 1..).next() {
+            let swapped = first.resized(|it| {
+                if it == size || it == next {
+                    size + next - it
+                } else {
+                    it
+                }
+            });
+            variants.push((format!("the sizes {size} and {next} swapped"), swapped));
+        }
+    }
+    if first.operands.len() > 1 {
+        let mut fewer = first.clone();
+        fewer.operands.pop();
+        variants.push(("one operand fewer".into(), fewer));
+    }
+    variants.retain(|(_, form)| form.is_valid(op, dtype));
+    variants
 }
 
 /// Values that differ from `value` in one place, by a little and by more.
@@ -86,6 +118,10 @@ fn leaves(value: &Value, pointer: String, found: &mut Vec<String>) {
 }
 
 impl Form {
+    pub fn is_applied(&self) -> bool {
+        self.applied.is_some()
+    }
+
     /// This call with one attribute changed, to a value near its own or to that of one of `others`.
     fn neighbours(&self, others: &[Self]) -> Vec<(String, Value, Self)> {
         let mut found: Vec<(String, Value, Self)> = Vec::new();
@@ -165,43 +201,12 @@ impl Form {
         // One factor for all keeps the ratios that heads, groups and blocks need.
         let factor = (rng.below(3) == 0).then(|| 2 + rng.size(64));
         let mut sizes = BTreeMap::new();
-        let mut resize = |size: usize, rng: &mut Rng| {
+        form.resized(|size| {
             *sizes.entry(size).or_insert_with(|| match factor {
                 _ if size == 0 || rng.below(3) == 0 => size,
                 Some(factor) => size * factor,
                 None => rng.size(1 << 16),
             })
-        };
-        for operand in &mut form.operands {
-            operand
-                .shape
-                .iter_mut()
-                .for_each(|size| *size = resize(*size, rng));
-        }
-        for operand in form
-            .operands
-            .iter_mut()
-            .filter(|operand| operand.is_index())
-        {
-            if let Fill::Between(_, size) = &mut operand.fill {
-                *size = resize(*size as usize, rng) as f64;
-            }
-        }
-        for (_, value) in form
-            .attributes
-            .iter_mut()
-            .filter(|it| SIZES.contains(&&it.0[..]))
-        {
-            let values = match value {
-                Value::Array(items) => &mut items[..],
-                one => std::slice::from_mut(one),
-            };
-            for value in values {
-                if let Some(size) = value.as_u64() {
-                    *value = resize(size as usize, rng).into();
-                }
-            }
-        }
-        form
+        })
     }
 }

@@ -15,11 +15,13 @@ use super::{Layout, host};
 use crate::number::Number;
 use crate::oracle::random_word;
 
-/// At 30 bits, the address of an `f32` in bytes passes 31 and 32.
-const WIDTHS: [(u32, DType); 7] = [
+/// At 26 bits an `f32` lies past 256 MiB, where a binding may end. At 30, its address in bytes
+/// passes 31 and 32 bits.
+const WIDTHS: [(u32, DType); 8] = [
     (15, F32),
     (16, F32),
     (24, F32),
+    (26, F32),
     (30, F32),
     (31, F32),
     (31, U8),
@@ -34,8 +36,6 @@ enum Takes {
     Countable,
     /// `f32`. The op counts in it or in `u32`.
     Words,
-    /// As `Countable`, in a default run only up to 16 bits: few backends sort more quickly.
-    Sorting,
 }
 
 type Check = fn(&Line, &Device) -> Result<(), Breach>;
@@ -123,11 +123,11 @@ const MARKED: &[(&str, Takes, Check)] = &[
             _ => Ok(()),
         }
     }),
-    ("sort", Takes::Sorting, |line, device| {
+    ("sort", Takes::Countable, |line, device| {
         let (values, positions) = line.marked(device)?.sort(0, true)?;
         line.is_descending(&values, &positions)
     }),
-    ("topk", Takes::Sorting, |line, device| {
+    ("topk", Takes::Countable, |line, device| {
         let (values, positions) = line.marked(device)?.topk(9, 0, true)?;
         line.is_descending(&values, &positions)
     }),
@@ -283,6 +283,12 @@ pub(super) fn plans() -> Vec<Plan> {
     let mut plans = Vec::new();
     let checks = DECIDED.iter().map(|check| (check, true));
     for (&(op, takes, check), decided) in checks.chain(MARKED.iter().map(|check| (check, false))) {
+        let most_bits = match op {
+            // Few backends sort millions quickly.
+            "sort" | "topk" => 16,
+            "gather" | "scatter" | "slice_scatter" | "narrow" | "sum" | "full" => 26,
+            _ => 24,
+        };
         for (bits, dtype) in WIDTHS {
             let most = match takes {
                 Takes::Words if dtype != F32 => continue,
@@ -309,7 +315,8 @@ pub(super) fn plans() -> Vec<Plan> {
                 let kind = Kind::Program(Box::new(move |device| check(&line, device)));
                 let detail = format!("position-of-{bits}-bits{place}");
                 Plan {
-                    thorough: bits > if takes == Takes::Sorting { 16 } else { 24 },
+                    thorough: bits > most_bits,
+                    vast: bits > 24,
                     ..Plan::new("limits", op, dtype, Layout::Contiguous, &detail, kind)
                 }
             }));
