@@ -113,32 +113,48 @@ impl Array {
 
     /// The little-endian bytes of the values, which must be ones that the dtype can hold.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let width = self.dtype.size();
-        let mut bytes = Vec::with_capacity(self.len() * width);
-        for value in self.iter() {
-            let bits: u64 = match self.dtype {
-                DType::F16 => f16::from_f32(value.float() as f32).to_bits().into(),
-                DType::BF16 => bf16::from_f32(value.float() as f32).to_bits().into(),
-                DType::F32 => (value.float() as f32).to_bits().into(),
-                DType::F64 => value.float().to_bits(),
-                _ => value.int() as u64,
-            };
-            bytes.extend_from_slice(&bits.to_le_bytes()[..width]);
+        fn encode<T: Copy, const N: usize>(values: &[T], bytes: impl Fn(T) -> [u8; N]) -> Vec<u8> {
+            Vec::from_iter(values.iter().map(|&value| bytes(value))).into_flattened()
         }
-        bytes
+        match (&self.values, self.dtype) {
+            (Values::Float(all), DType::F16) => {
+                encode(all, |x| f16::from_f32(x as f32).to_le_bytes())
+            }
+            (Values::Float(all), DType::BF16) => {
+                encode(all, |x| bf16::from_f32(x as f32).to_le_bytes())
+            }
+            (Values::Float(all), DType::F32) => encode(all, |x| (x as f32).to_le_bytes()),
+            (Values::Float(all), _) => encode(all, f64::to_le_bytes),
+            (Values::Int(all), DType::Bool | DType::U8) => encode(all, |x| [x as u8]),
+            (Values::Int(all), DType::I32 | DType::U32) => {
+                encode(all, |x| (x as u32).to_le_bytes())
+            }
+            (Values::Int(all), _) => encode(all, i64::to_le_bytes),
+        }
     }
 
     /// `bytes` must hold exactly the elements of `shape`.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Self {
-        Self::new(dtype, shape, decode(dtype, bytes))
+        Self::try_from_bytes(dtype, shape, bytes).expect("the host has room for the values")
     }
 
     /// As [`from_bytes`](Self::from_bytes), for a size that a file has chosen.
     pub fn try_from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, CoreError> {
-        let numbers = decode(dtype, bytes);
-        let values = match FloatFormat::of(dtype) {
-            Some(_) => Values::Float(try_collect(numbers.map(Number::float))?),
-            None => Values::Int(try_collect(numbers.map(Number::int))?),
+        fn decode<T, const N: usize>(
+            bytes: &[u8],
+            value: impl Fn([u8; N]) -> T,
+        ) -> Result<Vec<T>, CoreError> {
+            try_collect(bytes.as_chunks().0.iter().map(|&element| value(element)))
+        }
+        let values = match dtype {
+            DType::F16 => Values::Float(decode(bytes, |it| f16::from_le_bytes(it).into())?),
+            DType::BF16 => Values::Float(decode(bytes, |it| bf16::from_le_bytes(it).into())?),
+            DType::F32 => Values::Float(decode(bytes, |it| f32::from_le_bytes(it).into())?),
+            DType::F64 => Values::Float(decode(bytes, f64::from_le_bytes)?),
+            DType::Bool | DType::U8 => Values::Int(decode(bytes, |[byte]| byte.into())?),
+            DType::I32 => Values::Int(decode(bytes, |it| i32::from_le_bytes(it).into())?),
+            DType::U32 => Values::Int(decode(bytes, |it| u32::from_le_bytes(it).into())?),
+            _ => Values::Int(decode(bytes, i64::from_le_bytes)?),
         };
         Ok(Self {
             dtype,
@@ -146,23 +162,6 @@ impl Array {
             values,
         })
     }
-}
-
-fn decode(dtype: DType, bytes: &[u8]) -> impl ExactSizeIterator<Item = Number> {
-    bytes.chunks_exact(dtype.size()).map(move |element| {
-        let bits = element
-            .iter()
-            .rev()
-            .fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-        match dtype {
-            DType::F16 => Number::Float(f16::from_bits(bits as u16).into()),
-            DType::BF16 => Number::Float(bf16::from_bits(bits as u16).into()),
-            DType::F32 => Number::Float(f32::from_bits(bits as u32).into()),
-            DType::F64 => Number::Float(f64::from_bits(bits)),
-            DType::I32 => Number::Int((bits as i32).into()),
-            _ => Number::Int(bits as i64),
-        }
-    })
 }
 
 /// Like `collect`, except that a failed allocation is an error and not an abort.

@@ -11,7 +11,7 @@ use tensorjack::op::{Op, Primitive};
 use tensorjack::{Device, Layout, Result, Spec, Tensor};
 
 use super::guards::Guards;
-use super::run::{Gradients, attempt, read};
+use super::run::{Gradients, attempt};
 use super::wrapper::{Hook, Launch, wrap};
 use super::{CaseTensor, Script};
 use crate::Tolerance;
@@ -85,17 +85,21 @@ pub(crate) fn check(
 
 /// Checks that the whole buffer of an input holds what was put in it.
 pub(crate) fn unchanged(name: &str, input: &CaseTensor, buffer: &Tensor) -> Result<(), String> {
-    let after = attempt(|| read(buffer))
+    let after = attempt(|| buffer.to_bytes())
         .map_err(|stop| format!("reading input {name} back failed: {stop}"))?;
-    let before = input
-        .buffer()
-        .and_then(|bytes| Array::try_from_bytes(after.dtype, &after.shape, &bytes))
-        .map_err(|error| format!("checking input {name} failed: {error}"))?;
-    let changed = |fault| format!("input {name} changed: its buffer {fault}");
-    Tolerance::default()
-        .compare(&after, &before)
+    let failed = |error| format!("checking input {name} failed: {error}");
+    let before = input.buffer().map_err(failed)?;
+    if after == before {
+        return Ok(());
+    }
+    // A NaN's payload may change.
+    let [after, before] =
+        [after, before].map(|it| Array::try_from_bytes(buffer.dtype(), buffer.shape(), &it));
+    let difference =
+        Tolerance::default().compare(&after.map_err(failed)?, &before.map_err(failed)?);
+    difference
         .map(drop)
-        .map_err(changed)
+        .map_err(|fault| format!("input {name} changed: its buffer {fault}"))
 }
 
 /// A dense copy, in memory that the backend allocated.

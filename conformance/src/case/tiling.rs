@@ -126,7 +126,7 @@ pub(crate) fn compare(actual: &Tensor, expected: &Estimate) -> Result<Result<f64
                 let (given, known) = (&rest[..run * width], &mut accepted[at * width..]);
                 if *given != known[..given.len()] {
                     let wrong = worst.wrong();
-                    let values = Array::from_bytes(dtype, &[run], given);
+                    let values = Array::try_from_bytes(dtype, &[run], given)?;
                     for (i, value) in values.iter().enumerate() {
                         worst.add(position + i, value, expected.share(at + i, value));
                     }

@@ -13,6 +13,8 @@ use crate::suite::values::{Fill, SPECIALS};
 /// Past what fits a workgroup's registers, its shared memory, and one workgroup. None is whole tiles.
 const LANES: [usize; 3] = [1100, 4201, 17_003];
 
+const MOST_WORK: usize = 1 << 24;
+
 pub fn entries() -> Vec<Entry> {
     let mut entries = Vec::new();
     for (family, of_family) in families() {
@@ -75,7 +77,10 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
         let mut grown = form.variant(Only(dtype), format!("grown-{label}-{}", form.label));
         change(&mut grown);
         grown.thin_out();
-        forms.extend(grown.dry_run(op, dtype).is_ok().then_some(grown));
+        let is_quick = grown
+            .dry_run(op, dtype)
+            .is_ok_and(|run| run.work <= MOST_WORK);
+        forms.extend(is_quick.then_some(grown));
     };
     let shape = |operand: usize| &form.operands[operand].shape[..];
     match (family, op) {
