@@ -106,6 +106,17 @@ impl Array {
         Self::from_fn(self.dtype, &with(&self.shape, dim, length), source)
     }
 
+    /// A result's NaNs are all alike, whatever their bits.
+    pub fn with_plain_nans(mut self) -> Self {
+        if let Values::Float(values) = &mut self.values {
+            values
+                .iter_mut()
+                .filter(|it| it.is_nan())
+                .for_each(|it| *it = f64::NAN);
+        }
+        self
+    }
+
     pub fn reshaped(mut self, shape: &[usize]) -> Self {
         self.shape = shape.to_vec();
         self

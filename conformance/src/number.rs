@@ -6,6 +6,10 @@ use serde::de::{self, Deserialize, Deserializer, Visitor};
 use serde::{Serialize, Serializer};
 use tensorjack::DType;
 
+/// A NaN with its sign and all the payload of an `f32` set, which a file spells `"-NaN"`. Code that
+/// orders or rounds a float by its bits takes it for something else.
+pub(crate) const NEGATIVE_NAN: f64 = f64::from_bits(0xffff_ffff_e000_0000);
+
 /// An element of any dtype. Bools are the integers 0 and 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Number {
@@ -115,6 +119,7 @@ impl Visitor<'_> for NumberVisitor {
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Number, E> {
         match text {
             "NaN" => Ok(Number::Float(f64::NAN)),
+            "-NaN" => Ok(Number::Float(NEGATIVE_NAN)),
             "Infinity" => Ok(Number::Float(f64::INFINITY)),
             "-Infinity" => Ok(Number::Float(f64::NEG_INFINITY)),
             _ => Err(E::invalid_value(de::Unexpected::Str(text), &self)),

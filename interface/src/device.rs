@@ -115,6 +115,11 @@ impl Device {
         self.shared.meter.reset_peak();
     }
 
+    /// The limit that [`set_memory_limit`](Self::set_memory_limit) has set.
+    pub fn memory_limit(&self) -> Option<usize> {
+        self.shared.meter.limit()
+    }
+
     /// Makes an allocation that would pass `bytes` in use an `oom` error. `None` lifts the limit.
     ///
     /// Fails on a backend that does not count its memory.

@@ -118,4 +118,52 @@ fn conform_reports_the_same_cases_in_each_form() {
 #[test]
 fn conform_does_not_pass_with_no_cases() {
     tensorjack(["conform", "--filter", "no-such-op"]).assert_refused("no-such-op");
+    tensorjack(["conform", "--filter", "/exp/", "--skip", "exp"]).assert_refused("is not skipped");
+}
+
+#[test]
+fn conform_picks_thorough_and_random_cases() {
+    let list = |flags: &[&str]| tensorjack(["conform", "--list"]).args(flags).text();
+    let is_listed = |flags| list(flags).contains("argmax/u8/contiguous/position-of-31-bits-last");
+    assert!(
+        !is_listed(&[])
+            && is_listed(&["--thorough"])
+            && !is_listed(&["--thorough", "--skip", "limits/"])
+    );
+    let summary = tensorjack([
+        "conform",
+        "--backend",
+        "cpu",
+        "--seed",
+        "7",
+        "--seconds",
+        "1",
+    ])
+    .json();
+    assert_eq!(
+        [&summary["seed"], &summary["backends"][0]["failed"]],
+        [7, 0]
+    );
+    assert_ne!(summary["backends"][0]["passed"], 0);
+}
+
+#[test]
+fn conform_fails_a_known_failure_that_passes() {
+    let folder = TempDir::new().unwrap();
+    let list = folder.path().join("known.txt");
+    let conform = || {
+        let mut command = tensorjack([
+            "conform",
+            "--backend",
+            "cpu",
+            "--filter",
+            "/exp/f32/contiguous/63",
+        ]);
+        command.arg("--known-failures").arg(&list);
+        command
+    };
+    fs::write(&list, "/exp/f32/contiguous/63 a dropped tail").unwrap();
+    assert_eq!(conform().output().unwrap().status.code(), Some(1));
+    fs::write(&list, "/exp/f32/contiguous/63").unwrap();
+    conform().assert_refused("known.txt: known failures, line 1");
 }

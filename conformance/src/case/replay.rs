@@ -57,7 +57,10 @@ impl Case {
                         invariants::check(case, device, &buffers, &outputs, gradients).map(drop),
                     );
                 }
-                let tensors = outputs.into_iter().map(CaseTensor::contiguous);
+                let tensors = outputs
+                    .into_iter()
+                    .map(Array::with_plain_nans)
+                    .map(CaseTensor::contiguous);
                 (
                     Outcome::Outputs(case.outputs.iter().cloned().zip(tensors).collect()),
                     verdict,

@@ -6,7 +6,7 @@ use tensorjack::{CoreError, DType, Layout, MAX_RANK};
 
 use super::tiling;
 use crate::array::{Array, for_each_index, try_collect};
-use crate::number::Number;
+use crate::number::{NEGATIVE_NAN, Number};
 
 /// The most elements in one tensor of a case, or in the buffer that an input is a view of.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 28;
@@ -247,7 +247,20 @@ impl Serialize for Elements<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.0.dtype {
             DType::Bool => serializer.collect_seq(self.0.iter().map(Number::is_true)),
-            _ => serializer.collect_seq(self.0.iter()),
+            _ => serializer.collect_seq(self.0.iter().map(Element)),
+        }
+    }
+}
+
+struct Element(Number);
+
+impl Serialize for Element {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Number::Float(value) if value.to_bits() == NEGATIVE_NAN.to_bits() => {
+                "-NaN".serialize(serializer)
+            }
+            number => number.serialize(serializer),
         }
     }
 }

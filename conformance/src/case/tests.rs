@@ -361,3 +361,39 @@ fn no_mutation_of_a_case_panics() {
     assert!(ran > 1000, "only {ran} mutants were valid");
     assert!(panics.is_empty(), "{}", panics.join("\n"));
 }
+
+#[test]
+fn a_tile_repeats_through_strides_and_one_that_cannot_is_refused() {
+    let case = |x: serde_json::Value| {
+        let steps = json!([{"op": "neg", "args": ["x"], "out": ["y"]}]);
+        let case =
+            json!({"version": 1, "name": "", "inputs": {"x": x}, "steps": steps, "outputs": ["y"]});
+        parse(&case.to_string()).map_err(|error| error.1)
+    };
+    let tiled = |tile: &[usize], strides: [usize; 2]| {
+        let values = Vec::from_iter(1..=tile.iter().product());
+        case(
+            json!({"dtype": "i32", "shape": [3, 5], "tile": tile, "strides": strides, "offset": 2, "values": values}),
+        )
+    };
+    let result =
+        Case(tiled(&[2, 3], [1, 4]).unwrap()).replay(&tensorjack_cpu::device().unwrap(), None);
+    assert_eq!(
+        json!(result)["outputs"]["y"]["values"],
+        json!([-1, -2, -3, -1, -2, -4, -5, -6, -4, -5, -1, -2, -3, -1, -2])
+    );
+    for (tile, strides, words) in [
+        (&[4, 1][..], [5, 1], "does not fit"),
+        (&[0, 1], [5, 1], "does not fit"),
+        (&[2], [5, 1], "does not fit"),
+        (&[2, 3], [2, 1], "dims that nest"),
+        (&[2, 3], [0, 1], "dims that nest"),
+    ] {
+        assert!(
+            tiled(tile, strides).unwrap_err().contains(words),
+            "{tile:?}"
+        );
+    }
+    let vast = json!({"dtype": "i32", "shape": [1u64 << 40], "tile": [1], "values": [1]});
+    assert!(case(vast).unwrap_err().contains("past the limit"));
+}

@@ -115,3 +115,36 @@ fn the_page_has_the_ops_of_every_report() {
     assert_eq!(page.matches("<th>exp</th>").count(), 1);
     assert_eq!(page.matches("<th>silu</th>").count(), 1);
 }
+
+#[test]
+fn a_kernel_that_most_cases_run_is_not_blamed_for_two_others() {
+    let mut records = Vec::new();
+    for (kernels, fails, count) in [
+        (&["Copy", "Unary(Exp)"][..], true, 8),
+        (&["Unary(Exp)"], true, 2),
+        (&["Copy", "Unary(Log)"], true, 7),
+        (&["Unary(Log)"], true, 1),
+        (&["Copy", "Unary(Neg)"], false, 100),
+    ] {
+        records.extend((0..count).map(|_| Record {
+            name: String::new(),
+            op: "",
+            dtype: None,
+            verdict: match fails {
+                true => Verdict::Failed(Box::new(Failure::new("", ""))),
+                false => Verdict::passed(),
+            },
+            faulted: fails,
+            kernels: kernels.iter().map(ToString::to_string).collect(),
+            time: Duration::ZERO,
+        }));
+    }
+    assert_eq!(
+        json!(suspects::suspects(&records)),
+        json!([
+            {"kernel": "Unary(Exp)", "failed": 10, "passed": 0},
+            {"kernel": "Unary(Log)", "failed": 8, "passed": 0},
+        ])
+    );
+    assert_eq!(suspects::ranked_failures(&records)[..3], [8, 9, 0]);
+}

@@ -9,6 +9,7 @@ use super::catalog::{self, Entry, Form};
 use super::judge::{self, Fault};
 use super::plan::{Kind, Plan};
 use super::probe::Probe;
+use crate::array::Array;
 use crate::case::Script;
 use crate::case::invariants::copy;
 use crate::case::run::attempt;
@@ -17,12 +18,29 @@ use crate::report::{Failure, Verdict};
 /// A backend may cache only what it has seen twice, and addresses come round after a few frees.
 const ROUNDS: usize = 5;
 
+/// The ops whose sizes change with each token or request, and that backends specialize for them.
+const EVICTED: [&str; 10] = [
+    "contiguous",
+    "add",
+    "sum",
+    "argmax",
+    "matmul",
+    "linear",
+    "softmax",
+    "rms_norm",
+    "attention",
+    "conv2d",
+];
+const SIZES: usize = 530;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Change {
     /// Other attributes, each followed by the first call again.
     Attributes,
     /// The same, with shapes that have the first's elements, result or all but one size.
     Shapes,
+    /// More sizes than a cache keeps, and then the first ones again.
+    Return,
     /// New values in new buffers, which a pool puts where the old ones were.
     Contents,
     /// New values in the same buffers, by each op that updates.
@@ -46,6 +64,7 @@ pub(super) fn plans() -> Vec<Plan> {
         let change = match history.change {
             Change::Attributes => "attributes",
             Change::Shapes => "shapes",
+            Change::Return => "sizes-and-back",
             Change::Contents => "contents",
             Change::InPlace => "in-place",
             Change::Offsets => "offsets",
@@ -88,6 +107,9 @@ pub(super) fn plans() -> Vec<Plan> {
             }
             if family == "models" {
                 continue;
+            }
+            if EVICTED.contains(&op) {
+                add(&forms[0], Change::Return, Vec::new());
             }
             // With a number for an operand, an op is another op.
             let applied = forms.iter().find(|form| form.is_applied());
@@ -132,10 +154,7 @@ impl History {
             };
             let mut failure = Failure::new(name, &message);
             // A case file uploads each input anew.
-            if matches!(
-                self.change,
-                Change::Attributes | Change::Shapes | Change::Contents
-            ) {
+            if !matches!(self.change, Change::InPlace | Change::Offsets) {
                 let earlier = calls[..round].iter().map(|call| call.1.clone());
                 failure.attach_history(earlier.collect(), judge::with_answers(case.clone()));
             }
@@ -167,7 +186,32 @@ impl History {
                     .chain(others)
                     .collect();
             }
-            Change::Contents => "new contents",
+            Change::Return => {
+                let sized = |step| case(&self.form.lengthened(self.op, step), step);
+                let first = (0..SIZES).map(|step| ("a new size", sized(step)));
+                let again = (0..SIZES)
+                    .step_by(13)
+                    .map(|step| ("a size seen long before", sized(step)));
+                return first.chain(again).collect();
+            }
+            Change::Contents => {
+                let seeds = [0].into_iter().chain(0..ROUNDS);
+                let mut calls: Vec<_> = seeds
+                    .map(|seed| ("new contents", case(&self.form, seed)))
+                    .collect();
+                // A cache may know a buffer by a hash of some of it.
+                let mut almost = calls[ROUNDS].1.clone();
+                for input in almost
+                    .inputs
+                    .values_mut()
+                    .filter(|it| it.array.dtype != DType::U8)
+                {
+                    let (array, at) = (&mut input.array, |array: &Array| array.len() * 2 / 3);
+                    array.set(at(array), array.get(0));
+                }
+                calls.push(("one element changed", almost));
+                return calls;
+            }
             Change::InPlace => "contents updated in place",
             Change::Offsets => "another part of the same buffers",
         };
@@ -187,7 +231,7 @@ impl History {
         let upload = || calls[round].1.upload(device);
         match (self.change, round) {
             (Change::Attributes, 1..) | (Change::Contents | Change::InPlace, 1) => {}
-            (Change::Attributes | Change::Shapes | Change::Contents, _) => {
+            (Change::Attributes | Change::Shapes | Change::Return | Change::Contents, _) => {
                 kept.clear();
                 *kept = upload()?;
             }

@@ -92,7 +92,7 @@ pub(super) fn all() -> Vec<Plan> {
         op,
         dtype: None,
         thorough: false,
-        vast: false,
+        vast: op == contracts::VAST,
         kind: Kind::Program(Box::new(contract)),
     }));
     plans

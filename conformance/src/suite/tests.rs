@@ -1,4 +1,5 @@
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -172,4 +173,21 @@ fn the_manual_has_every_op() {
             .collect::<Vec<_>>(),
         [""; 0]
     );
+}
+
+#[test]
+fn no_shrinking_starts_after_its_time() {
+    let probe = super::Probe::new(&tensorjack_cpu::device().unwrap());
+    let fault = super::judge::Fault {
+        kind: super::judge::FaultKind::Value,
+        message: String::new(),
+    };
+    let case = one_case_of_each_op().pop().unwrap();
+    let shrink = |seconds| {
+        let end = Instant::now() + Duration::from_secs(seconds) - Duration::from_millis(1);
+        super::shrink::shrink(case.clone(), fault.clone(), &probe, end);
+        probe.kernels()
+    };
+    assert!(shrink(0).is_empty());
+    assert!(!shrink(600).is_empty());
 }

@@ -75,6 +75,8 @@ pub(crate) enum Fill {
     Sprinkled(&'static [f64], usize),
     /// These values, over and over.
     Cycle(&'static [f64]),
+    /// Indices of 0 to 2, but for this value at this position.
+    Once(f64, usize),
     /// A mask that shows only the positions from the first up to the second.
     Showing(usize, usize),
     /// The bytes of packed blocks: random, but with finite scales.
@@ -131,9 +133,11 @@ impl Fill {
             Self::Showing(..) => f64::NEG_INFINITY,
             Self::Every if is_f16 => half::f16::from_bits(position as u16).into(),
             Self::Every => unflushed(half::bf16::from_bits(position as u16).into()),
-            Self::Ordinary | Self::Sprinkled(..) | Self::Blocks(_) | Self::Boundaries(_) => {
-                rng.between(-4.0, 4.0)
-            }
+            Self::Ordinary
+            | Self::Sprinkled(..)
+            | Self::Blocks(_)
+            | Self::Boundaries(_)
+            | Self::Once(..) => rng.between(-4.0, 4.0),
         }
     }
 
@@ -146,6 +150,8 @@ impl Fill {
         match self {
             Self::Cycle(values) => values[position % values.len()] as i64,
             Self::Sprinkled(values, period) if rng.below(period) == 0 => rng.pick(values) as i64,
+            Self::Once(value, at) if position == at => value as i64,
+            Self::Once(..) => within(0, 2, rng),
             Self::Showing(start, end) => (start..end).contains(&position).into(),
             _ if dtype == DType::Bool => within(0, 1, rng),
             Self::Between(low, high) => within(low.ceil() as i64, high.ceil() as i64 - 1, rng),

@@ -1,5 +1,6 @@
 //! The CPU backend with one fault planted in it.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use tensorjack::backend::{
@@ -90,23 +91,42 @@ pub struct Faulty {
     pub meter: Arc<Meter>,
     /// Every buffer made, in order.
     pub allocations: Mutex<Vec<Weak<Memory>>>,
-    op: &'static str,
-    kernel: Kernel,
-    lacks: &'static [DType],
+    /// For a kernel that caches by shape.
+    pub plans: Mutex<HashMap<Vec<usize>, Op>>,
+    pub op: &'static str,
+    pub kernel: Kernel,
+    pub lacks: &'static [DType],
+    pub stores: &'static [DType],
+    pub max_buffer_bytes: u64,
 }
 
 impl Faulty {
-    /// A device on which `kernel` runs the op named `op`, and that has all dtypes but `lacks`.
-    pub fn device(op: &'static str, kernel: Kernel, lacks: &'static [DType]) -> Device {
-        let good = tensorjack_cpu::device().unwrap();
-        Device::new(Arc::new(Self {
-            good,
+    /// A backend on which `kernel` runs the op named `op`.
+    pub fn new(op: &'static str, kernel: Kernel) -> Self {
+        Self {
+            good: tensorjack_cpu::device().unwrap(),
             meter: Meter::new(),
             allocations: Mutex::default(),
+            plans: Mutex::default(),
             op,
             kernel,
+            lacks: &[],
+            stores: &[],
+            max_buffer_bytes: u64::MAX,
+        }
+    }
+
+    pub fn open(self) -> Device {
+        Device::new(Arc::new(self))
+    }
+
+    /// Such a device, with all dtypes but `lacks`.
+    pub fn device(op: &'static str, kernel: Kernel, lacks: &'static [DType]) -> Device {
+        Self {
             lacks,
-        }))
+            ..Self::new(op, kernel)
+        }
+        .open()
     }
 
     fn buffer(&self, tensor: &Tensor) -> Result<Buffer> {
@@ -138,11 +158,15 @@ fn tensor(operand: &Operand) -> Result<Tensor> {
 
 impl Backend for Faulty {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new("faulty", 0, DeviceKind::Cpu)
+        DeviceInfo::new("faulty", 0, DeviceKind::Cpu).with_max_buffer_bytes(self.max_buffer_bytes)
     }
 
     fn supports_dtype(&self, dtype: DType) -> bool {
         !self.lacks.contains(&dtype)
+    }
+
+    fn stores_dtype(&self, dtype: DType) -> bool {
+        self.stores.contains(&dtype)
     }
 
     fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer> {

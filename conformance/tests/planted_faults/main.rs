@@ -1,9 +1,12 @@
 //! Proof that the suite catches bugs: a good backend gets one fault at a time.
 
+mod accelerator;
+mod blind;
 mod custom_kernels;
 mod faults;
 mod faulty;
 mod mistakes;
+mod reports;
 mod shadow;
 mod variants;
 

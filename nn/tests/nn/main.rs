@@ -11,5 +11,6 @@ mod lora;
 mod minimal_backend;
 mod module;
 mod packing;
+mod suite_shapes;
 mod support;
 mod train;

@@ -83,7 +83,13 @@ pub fn entries() -> Vec<Entry> {
         ]
         .concat(),
     );
-    add("maximum minimum", ALL, ordinary.clone());
+    let either_nan =
+        form(Floats, "either-nan", &[&[67], &[67]]).fill_all(Fill::Sprinkled(super::EITHER_NAN, 3));
+    add(
+        "maximum minimum",
+        ALL,
+        [&ordinary[..], &[either_nan]].concat(),
+    );
     add("eq ne lt le gt ge", ALL, binary(Fill::Ties, Fill::Ties));
     add(
         "logical_and logical_or logical_xor",
@@ -246,6 +252,12 @@ fn cast() -> Vec<Form> {
             values(Dtypes, "special", SPECIALS, Fill::Special),
             values(Integers, "wide", 200, Fill::Wide),
             values(Floats, "halfway", HALFWAY.len(), Fill::Cycle(HALFWAY)),
+            values(
+                Floats,
+                "either-nan",
+                37,
+                Fill::Sprinkled(super::EITHER_NAN, 2),
+            ),
             values(Dtypes, "boundaries", 3 * 508, Fill::Boundaries(*to)),
         ]);
         if to.accumulator() == DType::F32 {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tensorjack::DType;
 
 use super::Scope::{Only, Views};
-use super::{Entry, Form, entry, families};
+use super::{Entry, Form, Operand, entry, families};
 use crate::suite::values::{Fill, SPECIALS};
 
 /// Past what fits a workgroup's registers, its shared memory, and one workgroup. None is whole tiles.
@@ -24,7 +24,15 @@ pub fn entries() -> Vec<Entry> {
                 .skip(1)
                 .filter(|form| form.is_unlike(&forms[0], dtypes));
             let in_layouts = grown_first(family, op, dtypes[0], &forms).into_iter();
-            let others = unusual.flat_map(|form| grown(family, op, dtypes[0], form));
+            let others = unusual.flat_map(|form| {
+                let mut sizes = grown(family, op, dtypes[0], form);
+                sizes.extend(in_other_dtypes(form, &sizes, dtypes));
+                sizes.into_iter().flat_map(Form::with_one_bad_index)
+            });
+            let others: Vec<_> = in_other_dtypes(&forms[0], in_layouts.as_slice(), dtypes)
+                .into_iter()
+                .chain(others)
+                .collect();
             let forms = in_layouts
                 .map(|form| Form {
                     scope: Views,
@@ -35,6 +43,16 @@ pub fn entries() -> Vec<Entry> {
         }
     }
     entries
+}
+
+/// One of the `grown` sizes of `form` in a half type and in integers, which have kernels of their own.
+fn in_other_dtypes(form: &Form, grown: &[Form], dtypes: &[DType]) -> Vec<Form> {
+    let has = |dtype: &DType| *dtype != dtypes[0] && !form.layouts(*dtype, dtypes).is_empty();
+    let others = [DType::F16, DType::I32, DType::U32].into_iter().filter(has);
+    let middle = grown.get(grown.len() / 2);
+    others
+        .filter_map(|dtype| Some(middle?.variant(Only(dtype), &middle?.label)))
+        .collect()
 }
 
 /// An op's first form with both of its last dims past a tile, and in its own grown sizes.
@@ -85,16 +103,27 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
     let shape = |operand: usize| &form.operands[operand].shape[..];
     match (family, op) {
         ("movement", _) => {}
-        ("elementwise", _) if form.label == "special" => add(&"long", &|form| {
-            // Each operand cycles through the special values, and the last is the fastest.
-            let long = SPECIALS * if form.operands.len() == 1 { 3685 } else { 217 };
+        ("elementwise", _) if form.label.ends_with("wide") => add(&"long", &|form| {
             form.operands
                 .iter_mut()
-                .last()
-                .into_iter()
-                .flat_map(|it| it.shape.last_mut())
-                .for_each(|size| *size = long);
+                .for_each(|operand| operand.shape = vec![super::MANY]);
         }),
+        ("elementwise", _)
+            if form.label.ends_with("special")
+                && !form.label.contains("number")
+                && op != "cast" =>
+        {
+            add(&"long", &|form| {
+                // Each operand cycles through the special values, and the last is the fastest.
+                let long = SPECIALS * if form.operands.len() == 1 { 3685 } else { 217 };
+                form.operands
+                    .iter_mut()
+                    .last()
+                    .into_iter()
+                    .flat_map(|it| it.shape.last_mut())
+                    .for_each(|size| *size = long);
+            })
+        }
         ("elementwise", _) => {}
         ("indexing", _) => add(&"long", &|form| {
             let count = form.operands[1]
@@ -183,6 +212,15 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
             });
         }
         ("vision", _) => {}
+        (_, "cross_entropy" | "cross_entropy_backward")
+            if matches!(form.operands[1].fill, Fill::Cycle(_)) =>
+        {
+            add(&"rows", &|form| {
+                form.operands[..2]
+                    .iter_mut()
+                    .for_each(|it| it.shape[0] = 4201)
+            });
+        }
         // The rest work along lanes.
         _ => {
             let along = form
@@ -243,6 +281,30 @@ impl Form {
             // Such a form is there for its size.
             && !self.label.starts_with(|first: char| first.is_ascii_digit())
             && manner(self) != manner(first)
+    }
+
+    /// A refused call with its one bad index first, in between and last, since each workgroup
+    /// checks only its own. Any other call is as it was.
+    fn with_one_bad_index(self) -> Vec<Self> {
+        let (
+            true,
+            Some(Operand {
+                shape,
+                fill: Fill::Cycle(values),
+                ..
+            }),
+        ) = (self.refused, self.operands.get(1))
+        else {
+            return vec![self];
+        };
+        let (count, bad) = (shape.iter().product::<usize>(), values[values.len() - 1]);
+        let placed = |(place, at)| {
+            let form = self.variant(self.scope, format!("{}-{place}", self.label));
+            form.fill(1, Fill::Once(bad, at))
+        };
+        [("first", 0), ("between", count / 2), ("last", count - 1)]
+            .map(placed)
+            .into()
     }
 
     /// Leaves a few sprinkled values in each operand, so that some lanes and tiles lack them.

@@ -179,6 +179,27 @@ fn unbatched(op: &str, first: &Form, elements: usize) -> Vec<Form> {
     }
 }
 
+/// Equal terms round the same way every time, so one running `f32` total drifts, along any dim.
+fn like_terms() -> Vec<Form> {
+    let sums: [([usize; 3], &[usize]); 6] = [
+        ([1, 300_007, 3], &[1]),
+        ([1, 70_001, 67], &[1]),
+        ([2, 50_021, 130], &[1]),
+        ([70, 70_001, 1], &[1]),
+        ([64, 1031, 33], &[0, 1]),
+        ([67, 33, 1031], &[0, 2]),
+    ];
+    let sum = |(shape, dims): ([usize; 3], &[usize])| {
+        let periods = std::array::from_fn(|dim| if dims.contains(&dim) { shape[dim] } else { 1 });
+        let label = format!("like-terms-{}", sized(&shape));
+        let form = tiled_by(shape, periods, |shape| form(Only(F32), &label, &[&shape]));
+        form.fill(0, Fill::Cycle(&[0.1]))
+            .set("dims", dims)
+            .set("keepdim", true)
+    };
+    sums.map(sum).into()
+}
+
 /// Inner lengths and rows around which backends split a sum, or give up on shared memory.
 fn sweep(op: &str) -> Vec<Form> {
     const LENGTHS: [usize; 12] = [
@@ -203,7 +224,8 @@ fn sweep(op: &str) -> Vec<Form> {
                 labelled(product.fill_all(one_sign), &[m, k, n])
             })
             .collect(),
-        "sum" | "mean" | "amax" | "var" => lanes(|form| form.set("dims", [1])),
+        "sum" | "mean" => [lanes(|form| form.set("dims", [1])), like_terms()].concat(),
+        "amax" | "var" => lanes(|form| form.set("dims", [1])),
         "argmax" | "cumsum" | "sort" | "softmax" | "log_softmax" => {
             lanes(|form| form.set("dim", 1))
         }

@@ -33,6 +33,7 @@ const MANY: usize = 70_001;
 const GIANT: usize = 4099;
 
 const NAN: &[f64] = &[f64::NAN];
+const EITHER_NAN: &[f64] = &[f64::NAN, crate::number::NEGATIVE_NAN];
 const INFINITIES: &[f64] = &[f64::INFINITY, f64::NEG_INFINITY];
 
 /// An op with the dtypes that it takes and the forms that it is tried in.

@@ -70,6 +70,9 @@ fn ordered() -> Vec<Form> {
         along(Dtypes, "positive", &[3, 37], 1).fill(0, Fill::Between(1.0, 90.0)),
         along(Floats, "all-minus-infinity", &[2, 37], 1).fill(0, Fill::Cycle(LOWEST)),
         along(Floats, "all-infinity", &[2, 37], 1).fill(0, Fill::Cycle(&[f64::INFINITY])),
+        along(Floats, "either-nan", LANES, 1).fill(0, Fill::Sprinkled(super::EITHER_NAN, 37)),
+        along(Once, "either-zero", &[9, 37], 1).fill(0, Fill::Cycle(&[-0.0, 0.0, -0.0, -0.0, 0.0])),
+        along(Dtypes, "whole-range", &[9, 37], 1).fill(0, Fill::Wide),
         along(Once, "distant-nan", &[8, 3000], 1).fill(0, Fill::Sprinkled(super::NAN, 1500)),
         along(Once, "column-nan", &[37, 150], 0).fill(0, Fill::Sprinkled(super::NAN, 37)),
     ]);

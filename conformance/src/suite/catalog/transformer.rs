@@ -177,6 +177,12 @@ fn attention() -> Vec<Form> {
             Some(&[1, 150]),
         )
         .fill(3, Fill::Cycle(&LATE)),
+        // Models also mask with a large finite number, and a query that has it for every key sees them all.
+        call(Floats, "finite-mask", small, Some(&[5, 7])).fill(3, Fill::Sprinkled(&[-1e4], 2)),
+        call(Floats, "finite-mask-blind", small, Some(&[5, 1])).fill(3, Fill::Cycle(&[0.0, -1e4])),
+        call(Only(F32), "lowest-mask", small, Some(&[5, 7]))
+            .fill(3, Fill::Sprinkled(&[f32::MIN as f64], 2)),
+        call(Once, "steep-mask", small, Some(&[4, 5, 7])).fill(3, Fill::Between(-120.0, 120.0)),
         // Whole parts of a split over the keys are hidden, at both ends.
         call(
             Widths,

@@ -118,6 +118,15 @@ fn leaves(value: &Value, pointer: String, found: &mut Vec<String>) {
 }
 
 impl Form {
+    /// The call with `step` more keys, if it is attention, or else more along its first operand's rows.
+    pub fn lengthened(&self, op: &str, step: usize) -> Self {
+        let length = match (op, &self.operands[0].shape[..]) {
+            ("attention", _) => self.operands[1].shape[2],
+            (_, shape) => shape[shape.len() - 1],
+        };
+        self.resized(|size| if size == length { size + step } else { size })
+    }
+
     pub fn is_applied(&self) -> bool {
         self.applied.is_some()
     }

@@ -218,3 +218,44 @@ pub(super) fn two_errors_pending(device: &Device) -> Result<(), Breach> {
     expect("a result queued after two failures", &good, |i| 2 * i)?;
     Ok(settle(device)?)
 }
+
+/// A program that runs out of memory and goes on with less must not meet the failure again.
+pub(super) fn recovers_from_memory_limit(device: &Device) -> Result<(), Breach> {
+    let Some(in_use) = device.counters().bytes_in_use else {
+        return Err(Breach::Unsupported("the backend does not count its memory"));
+    };
+    // So much that other users of the device still have room.
+    let bytes = device.info().max_buffer_bytes().min(1 << 27) as usize;
+    let (x, limit) = (vector(9, |i| i, device)?, device.memory_limit());
+    device.set_memory_limit(Some(in_use + bytes / 2))?;
+    let launched = attempt(|| Tensor::ones([bytes / 4], DType::F32, device)?.cumsum(0));
+    let is_refused = launched.is_err();
+    let read = launched.and_then(|y| attempt(|| y.narrow(0, 1, 1)?.to_bytes()));
+    device.set_memory_limit(limit)?;
+    match read {
+        Err(Stop::Error(error)) if is_too_large(&error) => {}
+        Err(stop) => {
+            return Err(Breach::Broken(format!(
+                "going over the memory limit: {stop}"
+            )));
+        }
+        Ok(_) => {
+            return Err(Breach::Broken(
+                "going over the memory limit gave no error".into(),
+            ));
+        }
+    }
+    match device.synchronize() {
+        Err(error) if is_refused => {
+            return Err(Breach::Broken(format!(
+                "a failure that its call gave came again: {error}"
+            )));
+        }
+        _ => settle(device)?,
+    }
+    expect(
+        "a sum, after going over the memory limit",
+        &x.add(&x)?,
+        |i| 2 * i,
+    )
+}

@@ -2,12 +2,14 @@
 //!
 //! Values here are small whole numbers, so that results are exact, or else the oracle judges them.
 
+mod aliasing;
 mod errors;
 mod memory;
 mod queue;
 
 use tensorjack::{CoreError, DType, Device, Result, Tensor};
 
+use self::aliasing::*;
 use self::errors::*;
 use self::memory::*;
 use self::queue::*;
@@ -20,6 +22,9 @@ use crate::case::run::{Stop, attempt, read};
 use crate::report::{Failure, Verdict};
 
 type Contract = fn(&Device) -> Result<(), Breach>;
+
+/// The one contract that needs more memory than a device must have.
+pub(super) const VAST: &str = "frees_behind_slow_work";
 
 pub(super) const ALL: &[(&str, Contract)] = &[
     ("updates_leave_other_handles", updates_leave_other_handles),
@@ -35,8 +40,13 @@ pub(super) const ALL: &[(&str, Contract)] = &[
     ("memory_is_returned", memory_is_returned),
     ("errors_pass_every_operand", errors_pass_every_operand),
     ("two_errors_pending", two_errors_pending),
+    ("recovers_from_memory_limit", recovers_from_memory_limit),
+    ("results_own_their_memory", results_own_their_memory),
+    ("uploads_may_be_unaligned", uploads_may_be_unaligned),
     ("uploads_behind_slow_work", uploads_behind_slow_work),
     ("updates_behind_slow_work", updates_behind_slow_work),
+    (VAST, frees_behind_slow_work),
+    ("long_waits_end_with_the_work", long_waits_end_with_the_work),
     ("reads_wait_for_results", reads_wait_for_results),
     ("ops_behind_slow_work", ops_behind_slow_work),
     ("threads_run_every_op", threads_run_every_op),

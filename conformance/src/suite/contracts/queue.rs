@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use tensorjack::{AttentionOptions, DType, Device, Result, Tensor};
 
+use super::errors::{bad_lookup, expect_error, is_bad_index};
 use super::{Breach, KERNELS, every_op, expect, expect_right, vector};
 use crate::array::Array;
+use crate::case::invariants::copy;
 use crate::case::run::attempt;
 use crate::case::{CaseTensor, Script, Step};
 use crate::suite::values::{Fill, Rng};
@@ -18,26 +20,30 @@ pub(super) struct SlowWork {
 }
 
 impl SlowWork {
-    const SIDE: usize = 192;
-
     /// The time decides only how much is queued, and no verdict.
+    const TIME: Duration = Duration::from_millis(40);
+
     pub fn new(device: &Device) -> Result<Self> {
-        const WANTED: Duration = Duration::from_millis(60);
-        let matrix = Tensor::eye(Self::SIDE, DType::F32, device)?;
-        let mut work = Self {
-            matrix,
-            products: 1,
-        };
-        // The first may compile a kernel.
-        work.start()?.to_bytes()?;
+        // Launches alone would not get ahead of a quick device, so the matrix grows first.
+        let mut sizes = [128, 256, 512, 1024, 2048]
+            .map(|side| (side, 4))
+            .into_iter()
+            .chain((3..10).map(|doublings| (2048, 1 << doublings)));
+        let (mut side, mut products) = (64, 4);
         loop {
-            let start = Instant::now();
-            work.start()?.to_bytes()?;
-            if start.elapsed() > WANTED / 2 || work.products == 4096 {
-                work.products *= 2;
-                return Ok(work);
+            let matrix = Tensor::eye(side, DType::F32, device)?;
+            // The first may compile a kernel.
+            matrix.matmul(&matrix)?.to_bytes()?;
+            let (mut work, start) = (Self { matrix, products }, Instant::now());
+            work.one()?.to_bytes()?;
+            let share = start.elapsed().div_duration_f64(Self::TIME);
+            match sizes.next().filter(|_| share < 0.125) {
+                Some(next) => (side, products) = next,
+                None => {
+                    work.products = (f64::from(products) / share.max(0.125)).ceil() as u32;
+                    return Ok(work);
+                }
             }
-            work.products *= 2;
         }
     }
 
@@ -47,7 +53,7 @@ impl SlowWork {
     }
 
     /// Queues the work, and gives a vector of one 1 that waits for it.
-    fn one(&self) -> Result<Tensor> {
+    pub fn one(&self) -> Result<Tensor> {
         self.start()?.reshape([-1])?.narrow(0, 0, 1)
     }
 }
@@ -80,40 +86,100 @@ pub(super) fn uploads_behind_slow_work(device: &Device) -> Result<(), Breach> {
     Ok(())
 }
 
-/// A tensor that is long since ready gets a reader and then a writer, both still queued.
+/// A tensor that is long since ready gets readers and writers by turns, all still queued.
 pub(super) fn updates_behind_slow_work(device: &Device) -> Result<(), Breach> {
     let slow = SlowWork::new(device)?;
-    for length in [1, 67, 70_001] {
+    for length in [2, 67, 70_001, 1_100_003] {
+        // All but the first element, so that the write cannot be a swap of buffers.
+        let tail = |round: usize| {
+            let values = (1..length).map(|i| (i % 1009 + round) as f32);
+            Tensor::from_vec(values.collect(), [length - 1], device)
+        };
+        let after = |round: usize| move |i: usize| if i == 0 { 0 } else { i % 1009 + round };
         let (mut x, mut y) = (
-            vector(length, |i| i, device)?,
-            vector(length, |i| i, device)?,
+            vector(length, after(0), device)?,
+            vector(length, after(0), device)?,
         );
-        let (one, mut earlier) = (slow.one()?, Vec::new());
-        for round in 1..=8 {
-            earlier.push(x.mul(&one)?);
-            let new = (0..length).map(|i| (i + round) as f32).collect();
-            x.slice_assign(&Tensor::from_vec(new, [length], device)?, 0, 0)?;
+        let (ready, ones) = (copy(&tail(1)?)?, vector(length, |_| 1, device)?);
+        let (busy, mut earlier) = (slow.one()?, Vec::new());
+        for (round, source) in [Some(ready), None, None].into_iter().enumerate() {
+            earlier.push([x.abs()?, y.mul(&busy)?]);
+            x.slice_assign(&source.map_or_else(|| tail(round + 1), Ok)?, 0, 1)?;
+            y.add_assign(&ones)?;
         }
-        y.add_assign(&one.expand([length])?.contiguous()?)?;
         expect("a tensor read while its add_assign is queued", &y, |i| {
-            i + 1
+            i % 1009 + 3
         })?;
-        for (round, result) in earlier.iter().enumerate() {
+        for (round, [x, y]) in earlier.iter().enumerate() {
             expect(
-                "a result queued before an update of its operand",
-                result,
-                |i| i + round,
+                "a result queued before a slice_assign of its operand",
+                x,
+                after(round),
+            )?;
+            expect(
+                "a result queued before an add_assign of its operand",
+                y,
+                |i| i % 1009 + round,
             )?;
         }
-        x.slice_assign(&slow.one()?, 0, length - 1)?;
-        let written = |i| if i == length - 1 { 1 } else { i + 8 };
-        expect(
-            "a tensor read while its slice_assign is queued",
-            &x,
-            written,
-        )?;
+        x.slice_assign(&slow.one()?.expand([length - 1])?, 0, 1)?;
+        expect("a tensor read while its slice_assign is queued", &x, |i| {
+            i.min(1)
+        })?;
     }
     Ok(())
+}
+
+/// More is freed than a pool would keep, while the kernels that read it are still queued.
+pub(super) fn frees_behind_slow_work(device: &Device) -> Result<(), Breach> {
+    let slow = SlowWork::new(device)?;
+    let filled = |i: usize| Tensor::full([4_100_000 - 50_021 * i], i + 1, DType::F32, device);
+    let operands = (0..48).map(filled).collect::<Result<Vec<_>>>()?;
+    // An update gives a lazy backend's constant its memory.
+    let resident = |mut x: Tensor| x.slice_assign(&x.narrow(0, 0, 1)?.abs()?, 0, 1).map(|()| x);
+    let operands = operands
+        .into_iter()
+        .map(resident)
+        .collect::<Result<Vec<_>>>()?;
+    device.synchronize()?;
+    let _busy = [slow.start()?, slow.start()?];
+    let least = operands.into_iter().map(|x| x.amin([0], true));
+    let least = Tensor::cat(&least.collect::<Result<Vec<_>>>()?, 0)?;
+    expect("the least of each of many freed tensors", &least, |i| i + 1)
+}
+
+/// A wait that outlasts a driver's timeout must go on.
+pub(super) fn long_waits_end_with_the_work(device: &Device) -> Result<(), Breach> {
+    const TIME: Duration = Duration::from_millis(2500);
+    let mut slow = SlowWork::new(device)?;
+    let (table, start) = (vector(9, |i| i, device)?, Instant::now());
+    let first = slow.one()?;
+    // A backend that has done the work by now has nothing to wait for.
+    if start.elapsed() < SlowWork::TIME / 4 {
+        slow.products *= TIME.div_duration_f64(SlowWork::TIME) as u32;
+    }
+    expect("slow work", &first, |_| 1)?;
+    drop(super::resident(2, 300_007, 7.0, device)?);
+    let one = slow.one()?;
+    let results = [one.add(&one)?, one.expand([300_007])?.add(1)?];
+    let bad = bad_lookup(&table);
+    thread::scope(|scope| {
+        let readers = results
+            .each_ref()
+            .map(|y| scope.spawn(|| expect("a read after a long wait", y, |_| 2)));
+        let waited = bad.and_then(|_held| device.synchronize());
+        expect_error(
+            "synchronizing after a long wait and a failed lookup",
+            waited,
+            is_bad_index,
+        )?;
+        readers.into_iter().try_for_each(joined)
+    })
+}
+
+fn joined(thread: thread::ScopedJoinHandle<'_, Result<(), Breach>>) -> Result<(), Breach> {
+    let panicked = |_| Err(Breach::Broken("a thread panicked".into()));
+    thread.join().unwrap_or_else(panicked)
 }
 
 /// Each kind of kernel reads an operand that is not yet computed, and is read at once.
@@ -181,11 +247,7 @@ pub(super) fn threads_run_every_op(device: &Device) -> Result<(), Breach> {
     };
     thread::scope(|scope| {
         let threads: Vec<_> = (0..THREADS).map(|i| scope.spawn(move || work(i))).collect();
-        let panicked = |_| Err(Breach::Broken("a thread panicked".into()));
-        let outcomes: Vec<_> = threads
-            .into_iter()
-            .map(|it| it.join().unwrap_or_else(panicked))
-            .collect();
+        let outcomes: Vec<_> = threads.into_iter().map(joined).collect();
         outcomes.into_iter().collect()
     })
 }
