@@ -29,6 +29,7 @@ mod diff;
 mod error;
 mod files;
 mod harness;
+mod host;
 mod markup;
 mod number;
 mod observations;

@@ -89,12 +89,12 @@ pub(crate) fn unchanged(name: &str, input: &CaseTensor, buffer: &Tensor) -> Resu
         .map_err(|stop| format!("reading input {name} back failed: {stop}"))?;
     let failed = |error| format!("checking input {name} failed: {error}");
     let before = input.buffer().map_err(failed)?;
-    if after == before {
+    if after == *before {
         return Ok(());
     }
     // A NaN's payload may change.
     let [after, before] =
-        [after, before].map(|it| Array::try_from_bytes(buffer.dtype(), buffer.shape(), &it));
+        [&after[..], &before].map(|it| Array::try_from_bytes(buffer.dtype(), buffer.shape(), it));
     let difference =
         Tolerance::default().compare(&after.map_err(failed)?, &before.map_err(failed)?);
     difference

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tensorjack::{CoreError, Device, Result, Tensor};
+use tensorjack::backend::Buffer;
+use tensorjack::{CoreError, Device, Result, Spec, Tensor};
 
 use super::call::Call;
+use super::tensor::LARGE_BUFFER_BYTES;
 use super::{CaseTensor, MAX_ELEMENTS, Script, methods};
 use crate::array::Array;
 
@@ -68,9 +70,12 @@ pub(crate) fn read(tensor: &Tensor) -> Result<Array> {
 
 /// The whole buffer of an input, as a vector.
 pub(crate) fn upload(input: &CaseTensor, device: &Device) -> Result<Tensor> {
-    let (bytes, dtype) = (input.buffer()?, input.array.dtype);
-    let length = bytes.len() / dtype.size();
-    Tensor::from_bytes(bytes, [length], dtype, device)
+    let spec = Spec::new([input.buffer_len()], input.array.dtype);
+    if spec.byte_len() >= LARGE_BUFFER_BYTES {
+        // Has the device refuse the buffer before the host makes it. No backend sees this one.
+        Tensor::from_buffer(Buffer::new(()), &spec, device)?;
+    }
+    Tensor::from_bytes(input.buffer()?, spec.shape(), spec.dtype(), device)
 }
 
 /// An input, as a view of its buffer.

@@ -2,14 +2,17 @@
 
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
-use tensorjack::{CoreError, DType, Layout, MAX_RANK};
+use tensorjack::{CoreError, DType, HostBytes, Layout, MAX_RANK};
 
 use super::tiling;
-use crate::array::{Array, for_each_index, try_collect};
+use crate::array::{Array, for_each_index};
+use crate::host;
 use crate::number::{NEGATIVE_NAN, Number};
 
 /// The most elements in one tensor of a case, or in the buffer that an input is a view of.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 28;
+
+pub(super) const LARGE_BUFFER_BYTES: usize = 1 << 23;
 
 /// Values in row-major order, whatever the layout that they are to be given.
 #[derive(Clone, Debug, Deserialize)]
@@ -65,21 +68,35 @@ impl CaseTensor {
     }
 
     /// The bytes of the buffer. What the view skips holds [`poison`].
-    pub fn buffer(&self) -> Result<Vec<u8>, CoreError> {
+    pub fn buffer(&self) -> Result<HostBytes, CoreError> {
         let (dtype, size) = (self.array.dtype, self.array.dtype.size());
         let Some(view) = &self.view else {
-            return Ok(self.array.to_bytes());
+            return Ok(self.array.to_bytes().into());
         };
-        let mut buffer = try_collect(std::iter::repeat_n(poison(dtype), self.buffer_len() * size))?;
-        if self.is_tiled() {
-            tiling::fill(&mut buffer, &self.array, view);
-            return Ok(buffer);
+        let fill = |buffer: &mut [u8]| {
+            if self.buffer_len() > view.numel() || !view.is_dense() {
+                buffer.fill(poison(dtype));
+            }
+            if self.is_tiled() {
+                return tiling::fill(buffer, &self.array, view);
+            }
+            let elements = self.array.to_bytes();
+            for (place, element) in places(view).into_iter().zip(elements.chunks(size)) {
+                buffer[place * size..][..size].copy_from_slice(element);
+            }
+        };
+        match self.buffer_len().saturating_mul(size) {
+            bytes @ ..LARGE_BUFFER_BYTES => {
+                let mut buffer = vec![0; bytes];
+                fill(&mut buffer);
+                Ok(buffer.into())
+            }
+            bytes => {
+                let mut buffer = host::zeros(bytes)?;
+                fill(&mut buffer);
+                Ok(HostBytes::new(buffer))
+            }
         }
-        let elements = self.array.to_bytes();
-        for (place, element) in places(view).into_iter().zip(elements.chunks(size)) {
-            buffer[place * size..][..size].copy_from_slice(element);
-        }
-        Ok(buffer)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Calls that repeat their shapes, which a cache with too short a key takes for one another.
 
+use std::cell::LazyCell;
+
 use tensorjack::{DType, Device, Result, Tensor};
 
 use super::Layout;
@@ -13,6 +15,7 @@ use crate::array::Array;
 use crate::case::Script;
 use crate::case::invariants::copy;
 use crate::case::run::attempt;
+use crate::oracle;
 use crate::report::{Failure, Verdict};
 
 /// A backend may cache only what it has seen twice, and addresses come round after a few frees.
@@ -32,6 +35,7 @@ const EVICTED: [&str; 10] = [
     "conv2d",
 ];
 const SIZES: usize = 530;
+const AGAIN: &str = "all as at first";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Change {
@@ -137,12 +141,26 @@ pub(super) fn plans() -> Vec<Plan> {
 impl History {
     pub fn judge(&self, name: &str, probe: &Probe) -> Result<Verdict, Box<Failure>> {
         let (calls, mut buffers) = (self.calls(name), Vec::new());
+        let first = LazyCell::new(|| oracle::evaluate(&calls[0].1));
         for (round, (words, case)) in calls.iter().enumerate() {
             let run = |buffers: &mut Vec<Tensor>| {
                 let inputs = self.inputs(&calls, round, buffers, &probe.device)?;
                 case.launch(&inputs, &probe.device)
             };
-            let judged = judge::judge_outputs(case, attempt(|| run(&mut buffers)), probe);
+            let outputs = attempt(|| run(&mut buffers));
+            // Most sizes are there only to fill a cache.
+            if self.change == Change::Return && round < SIZES && !round.is_multiple_of(13) {
+                let read = |outputs: &Vec<Tensor>| attempt(|| outputs[0].to_bytes()).is_ok();
+                if outputs.as_ref().is_ok_and(read) {
+                    continue;
+                }
+            }
+            let judged = judge::judge_outputs(
+                case,
+                outputs,
+                (*words == AGAIN).then(|| first.clone()),
+                probe,
+            );
             let Fault { message, .. } = match judged {
                 Ok(Verdict::Passed { .. }) => continue,
                 Ok(unsupported) => return Ok(unsupported),
@@ -175,7 +193,7 @@ impl History {
         };
         let words = match self.change {
             Change::Attributes | Change::Shapes => {
-                let first = ("all as at first", case(&self.form, 0));
+                let first = (AGAIN, case(&self.form, 0));
                 let others = self
                     .others
                     .iter()

@@ -5,7 +5,6 @@ use std::mem::{Discriminant, discriminant};
 use tensorjack::op::Op;
 use tensorjack::{CoreError, DType, Device, Layout, Tensor};
 
-use super::host;
 use super::probe::Probe;
 use crate::Tolerance;
 use crate::array::{Array, count};
@@ -50,30 +49,52 @@ impl FaultKind {
     }
 }
 
+/// The oracle's answers, if it has been asked already.
+pub(super) type Answers = Option<Result<Vec<Estimate>, String>>;
+
+/// A case with all the work done that needs no device, so that another thread can do it.
+pub(super) struct Prepared {
+    case: Script,
+    answers: Answers,
+}
+
+impl Prepared {
+    pub fn new(case: Script, device: &Device) -> Self {
+        let is_held = case
+            .inputs
+            .values()
+            .all(|it| device.stores_dtype(it.array.dtype));
+        let answers = (is_held && case.expect_error.is_none()).then(|| oracle::evaluate(&case));
+        Self { case, answers }
+    }
+
+    pub fn judge(self, probe: &Probe) -> Result<Verdict, Fault> {
+        judge_by(&self.case, self.answers, probe)
+    }
+}
+
 /// Runs a case, and checks its results and its invariants.
 pub(super) fn judge(case: &Script, probe: &Probe) -> Result<Verdict, Fault> {
+    judge_by(case, None, probe)
+}
+
+fn judge_by(case: &Script, answers: Answers, probe: &Probe) -> Result<Verdict, Fault> {
     let (device, mut buffers) = (&probe.device, Vec::new());
     let outputs = attempt(|| {
-        let bytes =
-            |input: &CaseTensor| input.buffer_len().saturating_mul(input.array.dtype.size());
-        for input in case.inputs.values() {
-            // Before the host makes what the device will refuse.
-            if bytes(input) as u64 > device.info().max_buffer_bytes() {
-                let spec = tensorjack::Spec::new([input.buffer_len()], input.array.dtype);
-                Tensor::from_buffer(tensorjack::backend::Buffer::new(()), &spec, device)?;
-            }
-        }
-        host::check_room(case.inputs.values().map(bytes).sum())?;
         buffers = case.upload(device)?;
         case.launch(&buffers, device)
     });
-    let (share, outputs) = match check(case, outputs, probe)? {
+    let (share, outputs) = match check(case, outputs, answers, probe)? {
         Checked::Right(share, outputs) => (share, outputs),
         Checked::Ended(verdict) => return Ok(verdict),
     };
     let inputs = case.inputs.values().map(|input| &input.array);
     let elements: usize = inputs.chain(&outputs).map(Array::len).sum();
-    let route = match case.is_tiled() || elements > GIANT_ELEMENTS {
+    let is_spread = case
+        .inputs
+        .values()
+        .any(|input| input.buffer_len() > 4 * GIANT_ELEMENTS);
+    let route = match case.is_tiled() || is_spread || elements > GIANT_ELEMENTS {
         true => None,
         false => {
             // The runs that follow copy every input, whatever the op needs.
@@ -91,9 +112,10 @@ pub(super) fn judge(case: &Script, probe: &Probe) -> Result<Verdict, Fault> {
 pub(super) fn judge_outputs(
     case: &Script,
     outputs: Result<Vec<Tensor>, Stop>,
+    answers: Answers,
     probe: &Probe,
 ) -> Result<Verdict, Fault> {
-    Ok(match check(case, outputs, probe)? {
+    Ok(match check(case, outputs, answers, probe)? {
         Checked::Right(share, _) => Verdict::Passed { share, route: None },
         Checked::Ended(verdict) => verdict,
     })
@@ -109,9 +131,10 @@ enum Checked {
 fn check(
     case: &Script,
     outputs: Result<Vec<Tensor>, Stop>,
+    answers: Answers,
     probe: &Probe,
 ) -> Result<Checked, Fault> {
-    match outputs.and_then(|outputs| attempt(|| compare_all(case, &outputs))) {
+    match outputs.and_then(|outputs| attempt(|| compare_all(case, &outputs, answers))) {
         Ok(compared) => compared,
         Err(stop) if is_excused(case, &stop, probe) => {
             Ok(Checked::Ended(Verdict::Unsupported(stop.to_string())))
@@ -130,12 +153,16 @@ fn check(
 }
 
 /// The outer error is the device's.
-fn compare_all(case: &Script, outputs: &[Tensor]) -> Result<Result<Checked, Fault>, CoreError> {
+fn compare_all(
+    case: &Script,
+    outputs: &[Tensor],
+    answers: Answers,
+) -> Result<Result<Checked, Fault>, CoreError> {
     let arrays: Vec<_> = match case.is_tiled() {
         true => Vec::new(),
         false => outputs.iter().map(read).collect::<Result<_, _>>()?,
     };
-    let expected = match oracle::evaluate(case) {
+    let expected = match answers.unwrap_or_else(|| oracle::evaluate(case)) {
         Ok(expected) => expected,
         Err(why) => {
             return Ok(Err(

@@ -5,7 +5,6 @@ mod chains;
 mod contracts;
 mod diagnose;
 mod history;
-mod host;
 mod judge;
 mod known;
 mod layout;
@@ -20,12 +19,15 @@ pub(crate) mod values;
 
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use tensorjack::{DType, Device};
 
 use self::diagnose::{FreshReplay, diagnose};
+use self::judge::Prepared;
 use self::known::KnownFailures;
 pub(crate) use self::layout::Layout;
 use self::plan::{Kind, Plan};
@@ -33,6 +35,10 @@ use self::probe::Probe;
 use crate::Error;
 use crate::case::run::attempt;
 use crate::report::{Failure, Record, Report, Verdict};
+
+const CASES_AHEAD: usize = 32;
+/// More than the cases that end in an error.
+const MOST_PENDING: usize = 1000;
 
 /// Contracts watch a device's counters and errors, so no case may run beside one.
 static QUIET: RwLock<()> = RwLock::new(());
@@ -137,7 +143,9 @@ impl Suite {
     /// The names of the chosen cases, in the order in which they run. Of random cases, it gives
     /// those that are drawn in their time.
     pub fn names(&self) -> Vec<String> {
-        self.plans().map(|plan| plan.name).collect()
+        self.plans(&AtomicBool::new(false))
+            .map(|plan| plan.name)
+            .collect()
     }
 
     /// Runs and judges the cases. A backend's error or panic fails one case, and the run goes on.
@@ -150,17 +158,31 @@ impl Suite {
     /// As [`run`](Self::run), calling `starting` with each case's name before it runs.
     pub fn run_with_progress(&self, device: &Device, starting: &mut dyn FnMut(&str)) -> Report {
         let (probe, mut plans, mut records) = (Probe::new(device), Vec::new(), Vec::new());
-        for plan in self.plans() {
-            starting(&plan.name);
-            let record = self.record(&plan, &probe);
-            let is_last = plan.name == self.filter && self.random.is_some()
-                || self.fail_fast && matches!(record.verdict, Verdict::Failed(_));
-            records.push(record);
-            plans.push(plan);
-            if is_last {
-                break;
+        let stopped = &AtomicBool::new(false);
+        thread::scope(|scope| {
+            // Values and answers take as long as the device does, so they are made ahead of it.
+            let (sender, ahead) = mpsc::sync_channel(CASES_AHEAD);
+            scope.spawn(move || {
+                self.plans(stopped).try_for_each(|plan| {
+                    let case = plan.script(device).map(|case| Prepared::new(case, device));
+                    sender.send((plan, case)).ok()
+                })
+            });
+            let mut start = Instant::now();
+            for (plan, case) in ahead {
+                starting(&plan.name);
+                let mut record = self.record(&plan, case, &probe);
+                record.time = std::mem::replace(&mut start, Instant::now()).elapsed();
+                let is_last = plan.name == self.filter && self.random.is_some()
+                    || self.fail_fast && matches!(record.verdict, Verdict::Failed(_));
+                records.push(record);
+                plans.push(plan);
+                if is_last {
+                    stopped.store(true, Relaxed);
+                    break;
+                }
             }
-        }
+        });
         if records.iter().any(|record| record.faulted) {
             let _alone = QUIET.write().unwrap_or_else(PoisonError::into_inner);
             diagnose(&plans, &mut records, &probe, self.fresh_replay.as_ref());
@@ -176,19 +198,20 @@ impl Suite {
         Report::new(device.info().clone(), records)
     }
 
-    fn record(&self, plan: &Plan, probe: &Probe) -> Record {
+    fn record(&self, plan: &Plan, case: Option<Prepared>, probe: &Probe) -> Record {
         let alone = plan.runs_alone();
         let _alone = alone.then(|| QUIET.write().unwrap_or_else(PoisonError::into_inner));
         let _among_cases = (!alone).then(|| QUIET.read().unwrap_or_else(PoisonError::into_inner));
-        let (name, start) = (&plan.name, Instant::now());
+        let name = &plan.name;
         probe.start(plan.vast);
         if alone {
-            // An earlier case's failure that a read has shown may still wait for this.
-            while attempt(|| probe.device.synchronize()).is_err() && start.elapsed().as_secs() < 1 {
-            }
+            // Earlier cases' failures may still wait to be reported, one to a call.
+            let _ = (0..MOST_PENDING).find(|_| attempt(|| probe.device.synchronize()).is_ok());
         }
         let judged = match &plan.kind {
-            Kind::Case(build) => judge::judge(&build(name, &probe.device), probe)
+            Kind::Case(_) => case
+                .expect("a case has been prepared")
+                .judge(probe)
                 .map_err(|fault| Box::new(Failure::new(name, &fault.message))),
             Kind::History(history) => history.judge(name, probe),
             Kind::Program(program) => {
@@ -208,7 +231,7 @@ impl Suite {
             verdict: self.known.apply(plan, verdict),
             faulted,
             kernels,
-            time: start.elapsed(),
+            time: Duration::ZERO,
         }
     }
 
@@ -227,14 +250,20 @@ impl Suite {
             let stop = stop.err().filter(|stop| !is_expected(stop))?;
             Some(Failure::new(&plan.name, &stop.to_string()))
         };
-        self.plans().filter_map(failure).collect()
+        self.plans(&AtomicBool::new(false))
+            .filter_map(failure)
+            .collect()
     }
 
-    fn plans(&self) -> impl Iterator<Item = Plan> {
+    /// `stopped` ends the search for a random case that the filter lets through.
+    fn plans<'a>(&'a self, stopped: &'a AtomicBool) -> impl Iterator<Item = Plan> {
         let plans: Box<dyn Iterator<Item = Plan>> = match self.random {
             Some((seed, time)) => {
                 let start = Instant::now();
-                Box::new(random::plans(seed).take_while(move |_| start.elapsed() < time))
+                Box::new(
+                    random::plans(seed)
+                        .take_while(move |_| start.elapsed() < time && !stopped.load(Relaxed)),
+                )
             }
             None => Box::new(plan::all().into_iter()),
         };

@@ -1,6 +1,6 @@
 //! Every case of the suite, by name and in order.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use tensorjack::{DType, Device};
 
@@ -24,9 +24,9 @@ pub(super) struct Plan {
 }
 
 /// Makes a case from its name, for a device.
-pub(super) type Build = Box<dyn Fn(&str, &Device) -> Script>;
+pub(super) type Build = Box<dyn Fn(&str, &Device) -> Script + Send>;
 /// A check that no case file can hold.
-pub(super) type Program = Box<dyn Fn(&Device) -> Result<(), Breach>>;
+pub(super) type Program = Box<dyn Fn(&Device) -> Result<(), Breach> + Send>;
 
 pub(super) enum Kind {
     Case(Build),
@@ -100,7 +100,7 @@ pub(super) fn all() -> Vec<Plan> {
 
 fn add_family(plans: &mut Vec<Plan>, family: &str, entries: Vec<Entry>) {
     for Entry { op, dtypes, forms } in entries {
-        let forms: Vec<Rc<Form>> = forms.into_iter().map(Rc::new).collect();
+        let forms: Vec<Arc<Form>> = forms.into_iter().map(Arc::new).collect();
         for &dtype in dtypes {
             for form in &forms {
                 plans.extend(form.layouts(dtype, dtypes).into_iter().map(|layout| {

@@ -8,8 +8,8 @@ use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, Device, Result, Spec};
 
-use super::host;
 use crate::case::wrapper::{Hook, Launch, wrap};
+use crate::host;
 
 /// Every device must hold a tensor of this size.
 pub(super) const LEAST_BUFFER_BYTES: u64 = 1 << 24;

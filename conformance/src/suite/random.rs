@@ -1,6 +1,6 @@
 //! Random cases: the catalog's calls at other sizes and attributes, and those of made-up models.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use tensorjack::DType;
 
@@ -18,7 +18,7 @@ pub(super) fn plans(seed: u64) -> impl Iterator<Item = Plan> {
             .into_iter()
             .map(move |entry| (family == "elementwise", entry))
     });
-    let entries: Rc<[_]> = entries.collect();
+    let entries: Arc<[_]> = entries.collect();
     (0_u64..).filter_map(move |index| {
         let detail = format!("{seed}-{index}");
         let (op, dtype, layout, _) = draw(&entries, &detail)?;

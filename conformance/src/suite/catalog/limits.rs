@@ -3,7 +3,9 @@
 use tensorjack::DType::{self, BF16, F32, U8, U32};
 
 use super::Scope::Only;
+use super::grown::grown_first;
 use super::{ALL, Entry, Form, entry, families, form, sized, tiled, tiled_by};
+use crate::case::row_major_strides;
 use crate::suite::values::Fill;
 
 /// Elementwise ops address alike, so these stand for the rest at the sizes that take time.
@@ -14,8 +16,11 @@ const COMMON: &str = "contiguous permute transpose bitcast cat slice_scatter neg
     cumsum sort embedding index_select gather scatter scatter_add matmul linear softmax layer_norm rms_norm \
     rope attention conv2d max_pool2d batch_norm dequantize";
 
-/// Ops that a default run also takes past 128 and 256 MiB, where a binding or a descriptor may end.
-const BOUND: &str = "add embedding linear matmul transpose";
+/// Ops that a default run also takes, or whose weights it takes, past 128 and 256 MiB, where a binding or a descriptor may end.
+const BOUND: &str = "add embedding linear matmul";
+
+/// Ops that a default run gives a stride past 24 bits.
+const STRIDED: &str = "contiguous cast add sum softmax matmul attention";
 
 /// Ops whose first form does not treat its first dim as a batch. `unbatched` has forms for them.
 const UNBATCHED: &str = "reshape permute transpose expand flip repeat pad embedding cross_entropy \
@@ -54,7 +59,12 @@ pub fn entries() -> Vec<Entry> {
                     .into_iter()
                     .flat_map(|it| unbatched(op, &forms[0], it));
                 let forms: Vec<_> = batched.into_iter().chain(others).collect();
-                forms.into_iter().map(move |form| Form {
+                let is_weight =
+                    |form: &Form| ["weight", "table", "right"].contains(&&form.label[..]);
+                let forms = forms
+                    .into_iter()
+                    .filter(move |it| bits != 26 || op == "add" || is_weight(it));
+                forms.map(move |form| Form {
                     thorough: bits > if has(COMMON, op) { 26 } else { 16 },
                     ..form.variant(
                         Only(dtype),
@@ -62,7 +72,14 @@ pub fn entries() -> Vec<Entry> {
                     )
                 })
             });
-            entries.push(entry(op, ALL, crossing.chain(sweep(op))));
+            entries.push(entry(
+                op,
+                ALL,
+                crossing
+                    .chain(far_apart(family, op, dtypes[0], &forms))
+                    .chain(sweep(op))
+                    .chain(whole_tiles(op)),
+            ));
         }
     }
     entries
@@ -175,6 +192,63 @@ fn unbatched(op: &str, first: &Form, elements: usize) -> Vec<Form> {
                 form
             })]
         }
+        _ => Vec::new(),
+    }
+}
+
+/// An op's first grown form, with two slices of its first operand further apart than a stride of
+/// 16, 24 or 30 bits reaches.
+fn far_apart(family: &str, op: &str, dtype: DType, forms: &[Form]) -> Vec<Form> {
+    let Some(grown) = grown_first(family, op, dtype, forms).into_iter().next() else {
+        return Vec::new();
+    };
+    let batch = grown.operands[0].shape[0];
+    let pair = grown.resized(|size| if size == batch { 2 } else { size });
+    let strided = |bits: u32| {
+        let mut strides = row_major_strides(&pair.operands[0].shape);
+        strides[0] += 1 << bits;
+        let form = pair.variant(Only(dtype), format!("stride-of-{bits}-bits"));
+        Form {
+            thorough: bits > if has(STRIDED, op) { 24 } else { 16 },
+            ..form.strided(0, &strides)
+        }
+    };
+    let widths = [16, 24, 30]
+        .into_iter()
+        .filter(|&bits| bits < 30 || has(STRIDED, op));
+    widths
+        .map(strided)
+        .filter(|_| pair.dry_run(op, dtype).is_ok())
+        .collect()
+}
+
+/// Sizes that are whole tiles on every side, for which a backend keeps its fastest kernels.
+fn whole_tiles(op: &str) -> Vec<Form> {
+    let call = |sizes: [usize; 4], shapes: &[&[usize]]| {
+        form(Only(F32), format!("whole-tiles-{}", sized(&sizes)), shapes)
+    };
+    match op {
+        "matmul" | "linear" => [
+            [1, 128, 128, 128],
+            [4, 128, 256, 128],
+            [1, 16, 1024, 512],
+            [1, 512, 512, 512],
+        ]
+        .map(|sizes @ [batch, m, k, n]| {
+            tiled([m, n], |[m, n]| match op {
+                "matmul" => call(sizes, &[&[batch, m, k], &[batch, k, n]]),
+                _ => call(sizes, &[&[batch, m, k], &[n, k], &[n]]),
+            })
+        })
+        .into(),
+        "attention" => [[2, 128, 128, 64], [2, 64, 256, 128], [8, 1, 1024, 64]]
+            .map(|sizes @ [heads, queries, keys, width]| {
+                let cache = [1, heads / 2, keys, width];
+                let form = call(sizes, &[&[1, heads, queries, width], &cache, &cache]);
+                form.fill_all(Fill::Between(-1.5, 1.5))
+                    .set("causal", queries != keys)
+            })
+            .into(),
         _ => Vec::new(),
     }
 }

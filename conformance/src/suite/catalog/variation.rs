@@ -124,7 +124,12 @@ impl Form {
             ("attention", _) => self.operands[1].shape[2],
             (_, shape) => shape[shape.len() - 1],
         };
-        self.resized(|size| if size == length { size + step } else { size })
+        let batch = self.operands[0].shape[0];
+        self.resized(|size| match size {
+            _ if size == length => size + step,
+            _ if size == batch => 1,
+            _ => size,
+        })
     }
 
     pub fn is_applied(&self) -> bool {

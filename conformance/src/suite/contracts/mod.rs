@@ -118,7 +118,7 @@ fn expect_right(
     outputs: Result<Vec<Tensor>, Stop>,
     device: &Device,
 ) -> Result<(), Breach> {
-    let judged = judge_outputs(case, outputs, &Probe::new(device));
+    let judged = judge_outputs(case, outputs, None, &Probe::new(device));
     judged
         .map(drop)
         .map_err(|fault| Breach::Broken(format!("{}: {}", case.name, fault.message)))

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use tensorjack::{DType, Device, Result, Tensor};
+use tensorjack::{DType, Device, HostBytes, Result, Tensor};
 
 use crate::array::Array;
 use crate::case::run::read;
+use crate::host;
 use crate::number::Number;
 use crate::suite::contracts::Breach;
-use crate::suite::host;
 
 /// A result up to this long is checked whole. A longer one is checked in windows.
 const WHOLE: usize = 1 << 17;
@@ -65,14 +65,12 @@ impl Line {
     /// The line on a device, with each mark times `factor`.
     pub fn scaled(&self, factor: f64, device: &Device) -> Result<Tensor> {
         let size = self.dtype.size();
-        host::check_room(self.length.saturating_mul(size))?;
-        // Pages of zeros cost nothing until they are written.
-        let mut bytes = vec![0; self.length * size];
+        let mut bytes = host::zeros(self.length.saturating_mul(size))?;
         for &mark in &self.marks {
             let value = Array::new(self.dtype, &[], [Number::Float(factor * self.at(mark))]);
             bytes[mark * size..][..size].copy_from_slice(&value.to_bytes());
         }
-        Tensor::from_bytes(bytes, [self.length], self.dtype, device)
+        Tensor::from_bytes(HostBytes::new(bytes), [self.length], self.dtype, device)
     }
 
     pub fn ones(&self, dtype: DType, device: &Device) -> Result<Tensor> {

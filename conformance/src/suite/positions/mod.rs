@@ -9,9 +9,10 @@ use tensorjack::DType::{self, F32, U8, U32};
 use tensorjack::{AttentionOptions, Device, Tensor};
 
 use self::line::{Line, is, is_near};
+use super::Layout;
 use super::contracts::Breach;
 use super::plan::{Kind, Plan};
-use super::{Layout, host};
+use crate::host;
 use crate::number::Number;
 use crate::oracle::random_word;
 
@@ -193,7 +194,13 @@ const MARKED: &[(&str, Takes, Check)] = &[
         for (i, &mark) in line.marks.iter().enumerate() {
             x.slice_assign(&values.narrow(0, i, 1)?, 0, mark)?;
         }
-        line.sparse(&x, |i| line.at(i))
+        line.sparse(&x, |i| line.at(i))?;
+        // The rows of a slice lie half the line apart.
+        let half = line.length / 2;
+        let mut rows = Tensor::zeros([2, half], line.dtype, device)?;
+        rows.slice_assign(&Tensor::ones([2, 128], line.dtype, device)?, 1, half - 128)?;
+        line.samples(&rows, |i| f64::from(i % half >= half - 128))?;
+        is(&rows.narrow(1, half - 128, 128)?.amin([0, 1], false)?, 1.0)
     }),
     ("narrow", Takes::Any, |line, device| {
         line.samples(&line.marked(device)?, |i| line.at(i))

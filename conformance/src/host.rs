@@ -1,14 +1,15 @@
 //! The host's memory. A system may grant more than it has, and end the process that uses it.
 
+use memmap2::MmapMut;
 use sysinfo::System;
 use tensorjack::{CoreError, Result};
 
 /// Less than this is taken for granted.
-pub(super) const LARGE_BYTES: usize = 1 << 28;
+pub(crate) const LARGE_BYTES: usize = 1 << 28;
 
 /// Fails as out of memory unless the host has room for `bytes`, and as much again for a backend's
 /// staging or scratch.
-pub(super) fn check_room(bytes: usize) -> Result<()> {
+pub(crate) fn check_room(bytes: usize) -> Result<()> {
     if bytes < LARGE_BYTES || !sysinfo::IS_SUPPORTED_SYSTEM {
         return Ok(());
     }
@@ -27,4 +28,16 @@ pub(super) fn check_room(bytes: usize) -> Result<()> {
             free >> 20
         ))),
     }
+}
+
+/// Zeros for a large input, which cost nothing until they are written.
+pub(crate) fn zeros(bytes: usize) -> Result<MmapMut> {
+    check_room(bytes)?;
+    let memory = MmapMut::map_anon(bytes).map_err(|error| {
+        CoreError::oom(format!("the host refused {bytes} bytes")).with_source(error)
+    })?;
+    // Faulting small pages in takes longer than the case does. It is only advice.
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(memory)
 }
