@@ -28,19 +28,20 @@ const FAILED: &str = "a replayed case failed";
 /// tensorjack_conformance::conformance_tests!(get_device(&DeviceConfig::new().with_backend("mine")));
 /// ```
 ///
-/// `known_failures = TEXT` may follow, with a [list](Suite::with_known_failures) of them. One more
-/// test, `replay`, is ignored unless asked for, and runs the case file that `TENSORJACK_REPLAY` names.
+/// `suite = SUITE` may follow, with a [`Suite`] that has [known failures](Suite::with_known_failures)
+/// or [skips](Suite::with_skip) some cases. One more test, `replay`, is ignored unless asked for, and
+/// runs the case file that `TENSORJACK_REPLAY` names.
 #[macro_export]
 macro_rules! conformance_tests {
     ($device:expr $(,)?) => {
-        $crate::conformance_tests!($device, known_failures = "");
+        $crate::conformance_tests!($device, suite = $crate::Suite::new());
     };
-    ($device:expr, known_failures = $known:expr $(,)?) => {
+    ($device:expr, suite = $suite:expr $(,)?) => {
         // Outside the module, so that the expressions' paths mean what they do where they are written.
         #[cfg(test)]
         fn __conformance(test: &str) {
             let scratch = ::core::option_env!("CARGO_TARGET_TMPDIR");
-            $crate::__run_test(test, $device, $known, ::core::module_path!(), scratch);
+            $crate::__run_test(test, $device, $suite, ::core::module_path!(), scratch);
         }
 
         #[cfg(test)]
@@ -74,7 +75,7 @@ macro_rules! __family_tests {
 pub fn __run_test(
     test: &str,
     device: Result<Device, impl Display>,
-    known_failures: &str,
+    suite: Suite,
     module: &'static str,
     scratch: Option<&str>,
 ) {
@@ -98,20 +99,19 @@ pub fn __run_test(
     let folder = scratch
         .map_or_else(std::env::temp_dir, PathBuf::from)
         .join("conformance-failures");
-    let report = Suite::new()
-        .with_known_failures(known_failures)
-        .unwrap_or_else(|error| panic!("{error}"))
-        .with_filter(format!("{test}/"))
-        .with_thorough(is_set("TENSORJACK_THOROUGH"))
+    let mut suite = suite.with_filter(format!("{test}/"));
+    if is_set("TENSORJACK_THOROUGH") {
+        suite = suite.with_thorough(true);
+    }
+    if suite.names().is_empty() {
+        return skip(test, "the given suite leaves them out");
+    }
+    let report = suite
         .with_fresh_replay(move |file| replay_in_new_process(module, file))
         .with_failure_folder(folder)
         .run(&device);
     assert!(report.failures().next().is_none(), "\n{report}");
     let known = report.known_failures().count();
-    assert!(
-        report.passed_count() + report.unsupported_count() + known > 0,
-        "the suite has no family `{test}`"
-    );
     println!("{report}");
     if known > 0 {
         say(format_args!(

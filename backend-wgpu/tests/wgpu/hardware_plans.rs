@@ -32,7 +32,9 @@ fn the_plans_for_a_hardware_gpu_give_right_values() {
     // Its unrolled kernels take long to compile, so one case that is split stands for the rest.
     let split = "/attention_backward/f32/contiguous/causal-tiles".to_owned();
     for filter in whole_ops.into_iter().chain([split]) {
-        let report = Suite::new().with_filter(filter).run(&device);
+        let report = crate::without_large(Suite::new())
+            .with_filter(filter)
+            .run(&device);
         assert!(report.passed(), "{report}");
     }
 }

@@ -121,7 +121,7 @@ mod stale_backend {
         tensorjack_conformance::__run_test(
             test,
             device,
-            "",
+            tensorjack_conformance::Suite::new(),
             module_path!(),
             Some(env!("CARGO_TARGET_TMPDIR")),
         );
