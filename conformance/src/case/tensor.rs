@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use tensorjack::{CoreError, DType, HostBytes, Layout, MAX_RANK};
 
 use super::tiling;
-use crate::array::{Array, for_each_index};
+use crate::array::{Array, for_each_index, try_collect};
 use crate::host;
 use crate::number::{NEGATIVE_NAN, Number};
 
@@ -87,7 +87,7 @@ impl CaseTensor {
         };
         match self.buffer_len().saturating_mul(size) {
             bytes @ ..LARGE_BUFFER_BYTES => {
-                let mut buffer = vec![0; bytes];
+                let mut buffer = try_collect(std::iter::repeat_n(0, bytes))?;
                 fill(&mut buffer);
                 Ok(buffer.into())
             }
