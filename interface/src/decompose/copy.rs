@@ -2,7 +2,7 @@
 
 use crate::op::CopyOp;
 use crate::shape::with_size;
-use crate::{DType, Result, Spec, Tensor};
+use crate::{DType, Device, Result, Spec, Tensor};
 
 pub(super) fn run(op: &CopyOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {
     let x = &inputs[0];
@@ -54,21 +54,32 @@ pub(super) fn run(op: &CopyOp, inputs: &[Tensor], output: &Spec) -> Result<Tenso
             Ok(padded)
         }
         &CopyOp::Tril { diagonal } | &CopyOp::Triu { diagonal } => {
-            let (rows, columns) = (x.size(-2)?, x.size(-1)?);
-            let diagonals = diagonals(rows, columns, x)?;
-            let diagonal = diagonal.clamp(-(rows as i64), columns as i64);
+            let [columns, rows] = aligned_positions(x.size(-2)?, x.size(-1)?, diagonal, device)?;
             let outside = if matches!(op, CopyOp::Tril { .. }) {
-                diagonals.gt(diagonal)
+                columns.gt(&rows)
             } else {
-                diagonals.lt(diagonal)
+                columns.lt(&rows)
             };
             x.masked_fill(&outside?, 0)
         }
     }
 }
 
-/// `column - row` at each position of a matrix, on the device of `like`.
-pub(super) fn diagonals(rows: usize, columns: usize, like: &Tensor) -> Result<Tensor> {
-    let positions = |len: usize| Tensor::arange(0, len, 1, DType::I32, like.device());
-    positions(columns)?.sub(&positions(rows)?.unsqueeze(1)?)
+/// The positions of a matrix's columns and of its rows, shifted to be equal on `diagonal`.
+pub(super) fn aligned_positions(
+    rows: usize,
+    columns: usize,
+    diagonal: i64,
+    device: &Device,
+) -> Result<[Tensor; 2]> {
+    let diagonal = diagonal.clamp(-(rows as i64), columns as i64);
+    // Only one side is shifted, and upward, so that `u32` serves until a position outgrows it.
+    let positions = |len: usize, shift: i64| (shift.max(0), shift.max(0) + len as i64);
+    let ranges = [positions(columns, -diagonal), positions(rows, diagonal)];
+    let dtype = match ranges.iter().all(|&(_, end)| end <= 1 << 32) {
+        true => DType::U32,
+        false => DType::I64,
+    };
+    let [columns, rows] = ranges.map(|(start, end)| Tensor::arange(start, end, 1, dtype, device));
+    Ok([columns?, rows?.unsqueeze(1)?])
 }

@@ -1,6 +1,6 @@
 //! The fused transformer ops, step by step.
 
-use super::copy::diagonals;
+use super::copy::aligned_positions;
 use super::reduce::centre;
 use super::widen;
 use crate::op::TransformerOp;
@@ -103,8 +103,9 @@ fn attention(
         };
     }
     if causal && queries > 1 {
-        let later = diagonals(queries, keys, q)?.gt(keys as i64 - queries as i64)?;
-        scores = scores.masked_fill(&later, f64::NEG_INFINITY)?;
+        let past = keys as i64 - queries as i64;
+        let [key, query] = aligned_positions(queries, keys, past, q.device())?;
+        scores = scores.masked_fill(&key.gt(&query)?, f64::NEG_INFINITY)?;
     }
     let blind = scores.eq(f64::NEG_INFINITY)?.all([3], true)?;
     let weights = scores
