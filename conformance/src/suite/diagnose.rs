@@ -119,7 +119,9 @@ impl Inquiry<'_> {
             if !judge::can_be_saved(&shrunk) {
                 return None;
             }
-            if self.fails_afresh(&[], &shrunk) != Some(false) {
+            // On the device in use, only a second run in a row has no other case before it.
+            let fails_twice = || (0..2).all(|_| judge(&shrunk, self.probe).is_err());
+            if self.fails_afresh(&[], &shrunk).unwrap_or_else(fails_twice) {
                 failure.attach(with_answers(shrunk), &message);
                 return None;
             }

@@ -29,7 +29,7 @@ fn cases(bug: Bug) -> &'static str {
         BetaZeroReadsOutput => "product/matmul/f32/contiguous/batched",
         SortScratchLeak => "contracts/memory_is_returned",
         DecodeGroupShift => "models/attention/f32/strided/smollm2-135m-decode-at-2100-cache",
-        UploadKeepsFault => "grown/gather/",
+        UploadKeepsFault => "contracts/failures_end_with_their_tensors",
         ColumnSumInF32 => "limits/sum/f32/contiguous/like-terms-1x70001x67",
         CopyEngineOvertakesReader => "contracts/updates_behind_slow_work",
         TopKQuota => "grown/topk/f32/contiguous/grown-17003-",

@@ -248,6 +248,7 @@ impl Calls {
             );
         }
         self.cached_attention(sizes, step);
+        self.merge_heads([1, tokens, heads, head_width]);
         self.elementwise("silu", 1, &[1, tokens, inner], 1);
         self.elementwise("mul", 2, &[1, tokens, inner], 1);
         self.elementwise("add", 2, &[1, tokens, width], 1);
@@ -268,6 +269,15 @@ impl Calls {
         self
     }
 
+    /// The copy that puts attention's heads side by side again.
+    fn merge_heads(&mut self, [batch, tokens, heads, width]: [usize; 4]) {
+        let copy = tiled([batch, tokens], |[batch, tokens]| {
+            form(Only(F32), "", &[&[batch, tokens, heads, width]])
+                .strided(0, &[heads * tokens * width, width, tokens * width, 1])
+        });
+        self.add("contiguous", "heads", copy);
+    }
+
     fn cached_attention(
         &mut self,
         sizes: Sizes,
@@ -279,12 +289,22 @@ impl Calls {
     ) {
         let (group, width) = (sizes.heads / sizes.key_heads, sizes.width / sizes.heads);
         let keys = past + tokens;
-        let mut append = tiled([width], |[width]| {
-            let shapes = [capacity, tokens].map(|length| [1, sizes.key_heads, length, width]);
-            form(Only(F32), "", &[&shapes[0], &shapes[1]]).by_position(1)
-        });
-        append = append.set("dim", 2).set("start", past);
-        self.add("slice_scatter", "cache", append);
+        // Keys come dense from `rope`, and values as a view of their projection.
+        for (detail, is_view) in [("cache", true), ("cache-keys", false)] {
+            let append = tiled([width], |[width]| {
+                let shapes = [capacity, tokens].map(|length| [1, sizes.key_heads, length, width]);
+                let call = form(Only(F32), "", &[&shapes[0], &shapes[1]]);
+                if is_view { call.by_position(1) } else { call }
+            });
+            // With one token the two are the same.
+            if is_view || tokens > 1 {
+                self.add(
+                    "slice_scatter",
+                    detail,
+                    append.set("dim", 2).set("start", past),
+                );
+            }
+        }
         let attention = tiled_by([sizes.key_heads], [3], |[heads]| {
             let cache = [1, heads, keys, width];
             let strides = [heads * capacity * width, capacity * width, width, 1];
@@ -408,6 +428,13 @@ impl Calls {
             "padded",
             attention.fill_all(SMALL).typed(3, Bool),
         );
+        self.merge_heads([batch, tokens, heads, width / heads]);
+        let pooler = tiled([width], |[n]| {
+            form(Only(F32), "", &[&[batch, width], &[n, width], &[n]])
+                .strided(0, &[tokens * width, 1])
+        });
+        self.add("linear", "pooler", pooler.fill(1, SMALL));
+        self.elementwise("tanh", 1, &[batch, width], 0);
         self
     }
 

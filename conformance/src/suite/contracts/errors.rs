@@ -188,6 +188,33 @@ pub(super) fn errors_pass_every_operand(device: &Device) -> Result<(), Breach> {
     Ok(())
 }
 
+/// Each size may have its own pool, and its own way of uploading.
+pub(super) fn failures_end_with_their_tensors(device: &Device) -> Result<(), Breach> {
+    type Make = fn(&Tensor) -> Result<Tensor>;
+    let makers: [(_, Make); 3] = [
+        ("an upload", |x| {
+            Tensor::from_vec(vec![1_f32; x.numel()], x.shape(), x.device())
+        }),
+        ("a fill", |x| x.full_like(1)),
+        ("a result", Tensor::abs),
+    ];
+    for length in [9, 1100, 40_000, 600_000] {
+        let good = vector(length, |_| 1, device)?;
+        for (what, make) in makers {
+            let bad = spoiled(&good).and_then(|bad| Ok([bad.neg()?, bad.abs()?, bad]));
+            let read = bad.and_then(|bad| bad[1].to_bytes());
+            expect_error("reading a failed lookup", read, is_bad_index)?;
+            settle(device)?;
+            let what = format!("{what} of {length} in the memory of a failed tensor");
+            let fresh: Result<Vec<_>> = (0..6).map(|_| make(&good)).collect();
+            for x in fresh? {
+                expect("it", &x, |_| 1).map_err(|breach| breach.within(&what))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn two_errors_pending(device: &Device) -> Result<(), Breach> {
     let table = vector(9, |i| i, device)?;
     let _busy = SlowWork::new(device)?.start()?;

@@ -40,6 +40,10 @@ pub(super) const ALL: &[(&str, Contract)] = &[
     ("memory_is_returned", memory_is_returned),
     ("errors_pass_every_operand", errors_pass_every_operand),
     ("two_errors_pending", two_errors_pending),
+    (
+        "failures_end_with_their_tensors",
+        failures_end_with_their_tensors,
+    ),
     ("recovers_from_memory_limit", recovers_from_memory_limit),
     ("results_own_their_memory", results_own_their_memory),
     ("uploads_may_be_unaligned", uploads_may_be_unaligned),
