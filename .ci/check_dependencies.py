@@ -14,9 +14,10 @@ MAY_DEPEND_ON = {
     "tensorjack-cubecl": {"tensorjack"},
     "tensorjack-wgpu": GPU_RUNTIME,
     "tensorjack-cuda": GPU_RUNTIME,
-    "tensorjack-conformance": {"tensorjack"},
+    "tensorjack-files": {"tensorjack"},
+    "tensorjack-conformance": {"tensorjack", "tensorjack-files"},
     "tensorjack-autodiff": {"tensorjack"},
-    "tensorjack-nn": {"tensorjack", "tensorjack-autodiff"},
+    "tensorjack-nn": {"tensorjack", "tensorjack-autodiff", "tensorjack-files"},
 }
 BACKENDS = {"tensorjack-cpu", "tensorjack-cubecl", "tensorjack-wgpu", "tensorjack-cuda"}
 

@@ -5,7 +5,6 @@ mod commands;
 mod destination;
 mod guard;
 mod hub;
-mod json;
 mod model;
 mod output;
 mod pixels;

@@ -6,9 +6,9 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use tensorjack::op::Activations;
 use tensorjack::{DType, Device, Tensor};
+use tensorjack_files::read_json;
 use tensorjack_nn::{Bert, KvCache, Llama, ResNet, WeightFormat};
 
-use crate::json::read_json;
 use crate::model::{ModelArgs, ModelFiles};
 use crate::pixels;
 

@@ -5,9 +5,9 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
+use tensorjack_files::malformed;
 
 use crate::checkpoint::{Encoding, Stored};
-use crate::files::malformed;
 use crate::parameter::needs_widening;
 use crate::settings::check_amount;
 use crate::{Checkpoint, Parameter, ParameterValue, WeightFormat, WeightOptions};

@@ -13,7 +13,6 @@ pub mod gguf;
 mod bert;
 mod builder;
 mod checkpoint;
-mod files;
 mod format;
 mod layers;
 mod llama;
@@ -29,7 +28,6 @@ mod train;
 pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
 pub use checkpoint::{Checkpoint, save_safetensors};
-pub use files::read_text;
 pub use format::{WeightFormat, WeightOptions};
 pub use layers::{Adapter, Conv1d, Conv2d, Dropout, Embedding, LayerNorm, Linear, RmsNorm};
 pub use layers::{eval_mode, train_mode};
@@ -39,6 +37,13 @@ pub use module::Module;
 pub use parameter::{Parameter, ParameterValue};
 pub use resnet::{ResNet, ResNetConfig};
 pub use train::{AdamW, Batcher, Gradients, Optimizer, Schedule, Sgd};
+
+/// Reads UTF-8 or UTF-16 text, dropping a byte-order mark and giving every line a `\n` ending.
+///
+/// Errors name the file, and the line where it stops being text. The limit is 1 GiB.
+pub fn read_text(path: impl AsRef<std::path::Path>) -> tensorjack::Result<String> {
+    tensorjack_files::read_text(path)
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/models.md")]

@@ -5,8 +5,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tensorjack::{CoreError, Result, Tensor};
-
-use crate::files::read_json;
+use tensorjack_files::read_json;
 
 /// A JSON object, in which null counts as missing. Errors name the key.
 pub(crate) struct Settings(Value);

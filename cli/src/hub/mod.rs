@@ -12,8 +12,8 @@ use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::ProgressBar;
 use serde_json::Value;
+use tensorjack_files::read_json;
 
-use crate::json::read_json;
 use crate::output;
 
 const WEIGHTS: &str = "model.safetensors";

@@ -15,12 +15,10 @@ const MAX_PIXELS: u64 = 1 << 28;
 
 /// Decodes a JPEG or a PNG, turned upright and without its alpha channel.
 pub(super) fn decode(bytes: &[u8]) -> Result<RgbImage> {
+    tensorjack_files::refuse_lfs_pointer(bytes).map_err(anyhow::Error::msg)?;
     let (image, orientation) = match bytes {
         [0xff, 0xd8, ..] => guarded(|| jpeg(bytes)).context("bad JPEG")?,
         [0x89, b'P', b'N', b'G', ..] => png(bytes).context("bad PNG")?,
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            bail!("this is a Git LFS pointer, not the file; run `git lfs pull`")
-        }
         _ => bail!("it is not a JPEG or a PNG"),
     };
     let mut image = DynamicImage::from(image);

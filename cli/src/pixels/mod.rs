@@ -9,12 +9,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use image::RgbImage;
+use resize::{Filter, resize_and_crop};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tensorjack::{Device, Tensor};
-
-use crate::json::read_json;
-use resize::{Filter, resize_and_crop};
+use tensorjack_files::read_json;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_SIDE: u32 = 8192;

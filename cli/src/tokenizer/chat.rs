@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde_json::Value;
+use tensorjack_files::read_json;
 use tensorjack_nn::read_text;
 
 use super::{Tokenizer, is_listed};
-use crate::json::read_json;
 
 /// The template, from wherever a release of `transformers` has put it.
 pub(super) fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {

@@ -12,10 +12,10 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::Value;
+pub use stream::TextStream;
+use tensorjack_files::read_json;
 
 use crate::guard::guarded;
-use crate::json::read_json;
-pub use stream::TextStream;
 
 /// GGUF's kinds of token.
 mod kind {

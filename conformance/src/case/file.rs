@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Case, Script, VERSION};
 use crate::Error;
-use crate::files::{LFS_ADVICE, LFS_START, read_text, write_atomically};
+use crate::files::{read_text, write_atomically};
 
 const MAX_FILE_BYTES: u64 = 1 << 31;
 
@@ -24,9 +24,6 @@ impl CaseFile {
         let text = read_text(path, MAX_FILE_BYTES)?;
         if text.trim().is_empty() {
             return Err(Error::malformed(path, "the file holds no cases"));
-        }
-        if text.starts_with(LFS_START) {
-            return Err(Error::malformed(path, LFS_ADVICE));
         }
         Ok(Self {
             path: path.into(),

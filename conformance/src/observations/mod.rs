@@ -5,15 +5,16 @@ mod safetensors;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use tensorjack::CoreError;
 use tensorjack::observation::{ObservationError, ObservationSet, ObservationValue};
+use tensorjack_files::{refuse_lfs_pointer, utf16_to_utf8};
 
 use crate::Error;
-use crate::files::{LFS_ADVICE, LFS_START, write_atomically};
+use crate::files::write_atomically;
 
 const VERSION: u64 = 1;
 
@@ -60,22 +61,19 @@ impl ObservationFile {
         let mut file = open_seekable(path).map_err(&failed)?;
         let mut head = Vec::new();
         (&file).take(32).read_to_end(&mut head).map_err(&failed)?;
+        refuse_lfs_pointer(&head).map_err(|message| Error::malformed(path, message))?;
         let index = match head[..] {
             [] => Err("the file is empty".into()),
-            _ if head.starts_with(LFS_START.as_bytes()) => Err(LFS_ADVICE.into()),
             // The upper half of the header's length. No text has four zero bytes in a row.
             [_, _, _, _, 0, 0, 0, 0, ..] => safetensors::index(&file),
             _ if has_extension(path, "safetensors") => safetensors::index(&file),
             [0xef, 0xbb, 0xbf, ..] => json::index(&file, 3),
-            [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => {
-                file = to_utf8(&file, u16::from_le_bytes).map_err(&failed)?;
+            _ => {
+                file.rewind().map_err(&failed)?;
+                let copy = utf16_to_utf8(BufReader::new(&file), tempfile::tempfile);
+                file = copy.map_err(&failed)?.unwrap_or(file);
                 json::index(&file, 0)
             }
-            [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => {
-                file = to_utf8(&file, u16::from_be_bytes).map_err(&failed)?;
-                json::index(&file, 0)
-            }
-            _ => json::index(&file, 0),
         };
         Ok(Self {
             index: index.map_err(|message| Error::malformed(path, message))?,
@@ -187,33 +185,4 @@ fn open_seekable(path: &Path) -> io::Result<File> {
     io::copy(&mut file, &mut copy)?;
     copy.rewind()?;
     Ok(copy)
-}
-
-fn to_utf8(mut file: &File, unit: fn([u8; 2]) -> u16) -> io::Result<File> {
-    let invalid = || {
-        io::Error::new(
-            io::ErrorKind::InvalidData,
-            "it is cut-off or invalid UTF-16",
-        )
-    };
-    let len = file.metadata()?.len();
-    if !len.is_multiple_of(2) {
-        return Err(invalid());
-    }
-    file.rewind()?;
-    let (mut reader, mut status) = (BufReader::new(file), Ok(()));
-    let units = (0..len / 2).map_while(|_| {
-        let mut pair = [0; 2];
-        status = reader.read_exact(&mut pair);
-        status.is_ok().then(|| unit(pair))
-    });
-    let mut copy = BufWriter::new(tempfile::tempfile()?);
-    for (position, character) in char::decode_utf16(units).enumerate() {
-        let character = character.map_err(|_| invalid())?;
-        if (position, character) != (0, '\u{feff}') {
-            copy.write_all(character.encode_utf8(&mut [0; 4]).as_bytes())?;
-        }
-    }
-    status?;
-    Ok(copy.into_inner()?)
 }

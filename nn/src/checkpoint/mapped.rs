@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 use tensorjack::Result;
-
-use crate::files::{self, failed, malformed};
+use tensorjack_files::{failed, malformed, open, refuse_lfs_pointer};
 
 /// Bytes of a mapped file, whose pages leave resident memory when it is dropped.
 ///
@@ -20,7 +19,7 @@ pub(crate) struct Region {
 impl Region {
     /// The whole of a file.
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let file = files::open(path)?;
+        let file = open(path)?;
         // SAFETY: the mapping is read-only. Nothing can stop another process from writing to the
         // file; `Checkpoint` states that it must not, and this crate replaces files by renaming.
         let map = unsafe { Mmap::map(&file) }.map_err(|error| failed("map", path, error))?;
@@ -30,7 +29,7 @@ impl Region {
                 "the file is empty; its download may have been cut off",
             ));
         }
-        files::refuse_lfs_pointer(path, &map)?;
+        refuse_lfs_pointer(&map).map_err(|problem| malformed(path, problem))?;
         Ok(Self {
             range: 0..map.len(),
             map: Arc::new(map),

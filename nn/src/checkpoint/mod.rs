@@ -8,12 +8,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use tensorjack::{Device, Result, Tensor};
-
-use crate::files::malformed;
 pub(crate) use mapped::Region;
 pub use safetensors::save_safetensors;
 pub(crate) use stored::{Encoding, Stored};
+use tensorjack::{Device, Result, Tensor};
+use tensorjack_files::malformed;
 
 type Naming = Box<dyn Fn(&str) -> String + Send + Sync>;
 

@@ -9,9 +9,9 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::json;
 use tensorjack::{CoreError, DType, Result, Tensor};
+use tensorjack_files::{malformed, read_json, write_atomically};
 
 use super::{Checkpoint, Encoding, Region, Stored};
-use crate::files::{malformed, read_json, write_atomically};
 
 const DTYPES: [(DType, Dtype); 9] = [
     (DType::Bool, Dtype::BOOL),

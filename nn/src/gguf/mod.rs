@@ -10,13 +10,13 @@ mod write;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use tensorjack::quant::QuantFormat;
-use tensorjack::{DType, Result};
-
-use crate::checkpoint::Encoding;
 pub use split::part_paths;
 pub(crate) use split::read;
+use tensorjack::quant::QuantFormat;
+use tensorjack::{DType, Result};
 pub(crate) use write::write;
+
+use crate::checkpoint::Encoding;
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;

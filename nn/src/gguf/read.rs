@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use tensorjack::Result;
+use tensorjack_files::malformed;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TYPES, Value};
 use crate::checkpoint::{Encoding, Region, Stored};
-use crate::files::malformed;
 
 const MAX_HEADER_BYTES: usize = 256 << 20;
 /// Keys, array elements and tensors together. The largest tokenizers take under two million.

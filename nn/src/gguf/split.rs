@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use tensorjack::Result;
+use tensorjack_files::malformed;
 
 use super::Value;
 use super::read::{Contents, read_part};
-use crate::files::malformed;
 
 /// The files of the model that `path` is a part of, going by its name alone. That is just `path`
 /// unless the name ends as in `-00002-of-00003.gguf`.

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use tensorjack::{CoreError, Result};
+use tensorjack_files::write_atomically;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TYPES, Value};
 use crate::ParameterValue;
 use crate::checkpoint::Encoding;
-use crate::files::write_atomically;
 
 /// `rearrange` gets each tensor's index and bytes, and gives the bytes to write in their place.
 pub(crate) fn write(

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde_json::Value;
 use tensorjack::{CoreError, Result};
+use tensorjack_files::read_json;
 
 use super::LlamaConfig;
 use super::rope::{Rope, Scaling};
-use crate::files::read_json;
 
 /// Settings of related models that change the result unless they are unset.
 const MUST_BE_UNSET: [&str; 12] = [

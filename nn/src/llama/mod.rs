@@ -9,16 +9,16 @@ mod rope;
 
 use std::path::Path;
 
+pub use cache::KvCache;
+pub use config::LlamaConfig;
+use layer::DecoderLayer;
+use rope::RopeTable;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{CoreError, DType, Device, Result, Tensor, ValidatableConfig};
 
 use crate::{
     Builder, Checkpoint, Embedding, Linear, RmsNorm, WeightFormat, WeightOptions, impl_module,
 };
-pub use cache::KvCache;
-pub use config::LlamaConfig;
-use layer::DecoderLayer;
-use rope::RopeTable;
 
 /// A prompt is fed this many positions at a time, which bounds the memory for activations.
 const CHUNK: usize = 512;

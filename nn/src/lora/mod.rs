@@ -2,10 +2,9 @@
 
 mod peft;
 
-pub use peft::{load_lora, save_lora};
-
 use std::collections::BTreeMap;
 
+pub use peft::{load_lora, save_lora};
 use tensorjack::{CoreError, Result, Tensor, ValidatableConfig};
 
 use crate::{Adapter, Builder, Dropout, Init, Linear, Module, Parameter, impl_module};

@@ -7,9 +7,9 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tensorjack::{CoreError, Result};
+use tensorjack_files::{failed, malformed, read_json, write_atomically};
 
 use super::{Lora, ends_in, install};
-use crate::files::{failed, malformed, read_json, write_atomically};
 use crate::{Builder, Checkpoint, Linear, Llama, Module, save_safetensors};
 
 const CONFIG: &str = "adapter_config.json";

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use tensorjack::{DType, Result};
+use tensorjack_files::malformed;
 
 use super::{ROPE_FACTORS, gguf_name, is_rotated};
 use crate::checkpoint::{Encoding, Stored};
-use crate::files::malformed;
 use crate::gguf::{self, Metadata, Value};
 use crate::llama::rope::{Rope, Scaling};
 use crate::{Checkpoint, LlamaConfig};

@@ -4,50 +4,45 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use atomic_write_file::AtomicWriteFile;
 use tensorjack::Result;
 
-use super::failed;
+use crate::errors::failed;
 
-/// Replaces the file at `path` with what `write` writes. On any failure the old file stays whole.
-pub(crate) fn write_atomically(
+/// Replaces the file at `path` with what `fill` writes. On any failure the old file stays whole.
+///
+/// The inner error is `fill`'s own.
+pub fn replace<E>(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> Result<(), E>,
+) -> io::Result<Result<(), E>> {
+    let buffered = |file: &File| {
+        let mut writer = BufWriter::new(file);
+        match fill(&mut writer) {
+            Ok(()) => writer.flush().map(Ok),
+            failed => Ok(failed),
+        }
+    };
+    // Renaming over a device or a pipe would replace it.
+    if fs::metadata(path).is_ok_and(|old| !old.is_file()) {
+        return buffered(&File::create(path)?);
+    }
+    // A link keeps pointing where it did.
+    let draft = AtomicWriteFile::open(fs::canonicalize(path).unwrap_or_else(|_| path.into()))?;
+    match buffered(draft.as_file())? {
+        Ok(()) => draft.commit().map(Ok),
+        failed => Ok(failed),
+    }
+}
+
+/// [`replace`], with errors that name the file.
+pub fn write_atomically(
     path: impl AsRef<Path>,
     write: impl FnOnce(&mut dyn Write) -> Result<()>,
 ) -> Result<()> {
     let path = path.as_ref();
-    let fail = |error| failed("write", path, error);
-    let fill = |file: &File| {
-        let mut writer = NamedWriter {
-            inner: BufWriter::new(file),
-            path,
-        };
-        write(&mut writer)?;
-        Ok(writer.flush()?)
-    };
-    let old = fs::metadata(path).ok();
-    // Renaming over a device or a pipe would replace it.
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return fill(&File::create(path).map_err(fail)?);
-    }
-    // A link keeps pointing where it did.
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let folder = target
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    let draft = tempfile::Builder::new()
-        .make_in(folder.unwrap_or(Path::new(".")), |draft| {
-            File::create_new(draft)
-        })
-        .map_err(fail)?;
-    if let Some(old) = old {
-        draft
-            .as_file()
-            .set_permissions(old.permissions())
-            .map_err(fail)?;
-    }
-    fill(draft.as_file())?;
-    draft.as_file().sync_all().map_err(fail)?;
-    draft.persist(&target).map_err(|error| fail(error.error))?;
-    Ok(())
+    replace(path, |inner| write(&mut NamedWriter { inner, path }))
+        .map_err(|error| failed("write", path, error))?
 }
 
 /// Puts the file's name in errors, so that callers can use a bare `?`.
@@ -89,6 +84,9 @@ mod tests {
         write_atomically(&path, |file| Ok(file.write_all(b"old")?))?;
         let failed = write_atomically(&path, |file| {
             file.write_all(&[0; 100_000])?;
+            // Nor would a kill at this point leave a draft.
+            #[cfg(target_os = "linux")]
+            assert_eq!(fs::read_dir(&folder)?.count(), 1);
             Err(CoreError::io("the disk is full"))
         });
         assert!(failed.unwrap_err().to_string().contains("the disk is full"));
