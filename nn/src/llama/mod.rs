@@ -1,5 +1,6 @@
 //! The Llama family of language models.
 
+#[path = "../decoder/cache.rs"]
 mod cache;
 mod config;
 mod config_json;

@@ -2,6 +2,7 @@
 
 mod batcher;
 mod gradients;
+#[path = "../decoder/loss.rs"]
 mod loss;
 mod optimizer;
 mod schedule;
