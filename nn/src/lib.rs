@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Run a language model | [`Llama`] |
 //! | Encode text, or classify images | [`Bert`], [`ResNet`] |
-//! | Write a model | [`Builder`], [`Module`], [`Linear`] |
+//! | Write a model | [`Builder`], [`Module`], [`Linear`], [`CausalLm`] |
 //! | Train one | [`Gradients`], [`Optimizer`], [`LoraConfig`] |
 //! | Read or write weights | [`Checkpoint`], [`save_safetensors`], [`gguf`] |
 
@@ -13,6 +13,7 @@ pub mod gguf;
 mod bert;
 mod builder;
 mod checkpoint;
+mod decoder;
 mod format;
 mod layers;
 mod llama;
@@ -28,10 +29,11 @@ mod train;
 pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
 pub use checkpoint::{Checkpoint, save_safetensors};
+pub use decoder::{CausalLm, KvCache, Rotary};
 pub use format::{WeightFormat, WeightOptions};
 pub use layers::{Adapter, Conv1d, Conv2d, Dropout, Embedding, LayerNorm, Linear, RmsNorm};
 pub use layers::{eval_mode, train_mode};
-pub use llama::{KvCache, Llama, LlamaConfig};
+pub use llama::{Llama, LlamaConfig};
 pub use lora::{LoraConfig, load_lora, save_lora};
 pub use module::Module;
 pub use parameter::{Parameter, ParameterValue};

@@ -1,9 +1,7 @@
 //! A language model's loss.
 
 use tensorjack::backend::{DeviceInfo, DeviceKind};
-use tensorjack::{CoreError, DType, Result, Tensor};
-
-use crate::Llama;
+use tensorjack::{CoreError, DType, Device, Result, Tensor};
 
 /// The most bytes of logits in one tensor. Each chunk reads the whole output matrix twice, so a GPU
 /// needs a thousand rows or so to spend its time multiplying.
@@ -16,41 +14,41 @@ fn logit_bytes(device: &DeviceInfo) -> usize {
     device.max_buffer_bytes().min(wanted) as usize
 }
 
-impl Llama {
-    /// The mean cross-entropy of what should follow each of `ids`, which are `[batch, positions]`.
-    ///
-    /// `targets` has an entry for each id in row-major order. `None` leaves a position out, as for
-    /// a prompt or for padding on the right, and its logits are never computed.
-    pub fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
-        let (rows, classes): (Vec<u32>, Vec<u32>) = (0..)
-            .zip(targets)
-            .filter_map(|(row, &target)| Some((row, target?)))
-            .unzip();
-        let count = rows.len();
-        if targets.len() != ids.numel() || count == 0 {
-            let (ids, given) = (ids.numel(), targets.len());
-            let message = format!(
-                "expected a target for each of {ids} ids and one at least set, got {given} with {count} set"
-            );
-            return Err(CoreError::invalid_argument("loss", message));
-        }
-        let device = self.device();
-        let mut hidden = self.hidden_states(ids)?.flatten(0, 1)?;
-        if count < targets.len() {
-            hidden = hidden.index_select(0, &Tensor::from_vec(rows, [count], device)?)?;
-        }
-        let fitting =
-            (logit_bytes(device.info()) / (self.config().vocab_size() * DType::F32.size())).max(1);
-        let chunk = count.div_ceil(count.div_ceil(fitting));
-        let mut loss = Tensor::zeros([], DType::F32, device)?;
-        for (index, classes) in classes.chunks(chunk).enumerate() {
-            let logits = self.logits(&hidden.narrow(0, index * chunk, classes.len())?)?;
-            let mean = logits.cross_entropy(
-                &Tensor::from_vec(classes.to_vec(), [classes.len()], device)?,
-                None,
-            )?;
-            loss.add_assign(&mean.mul(classes.len() as f64 / count as f64)?)?;
-        }
-        Ok(loss)
+/// [`CausalLm::loss`](crate::CausalLm::loss), from the two halves of a model.
+pub(super) fn chunked(
+    ids: &Tensor,
+    targets: &[Option<u32>],
+    vocabulary: usize,
+    device: &Device,
+    hidden_states: impl FnOnce() -> Result<Tensor>,
+    logits: impl Fn(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let (rows, classes): (Vec<u32>, Vec<u32>) = (0..)
+        .zip(targets)
+        .filter_map(|(row, &target)| Some((row, target?)))
+        .unzip();
+    let count = rows.len();
+    if targets.len() != ids.numel() || count == 0 {
+        let (ids, given) = (ids.numel(), targets.len());
+        let message = format!(
+            "expected a target for each of {ids} ids and one at least set, got {given} with {count} set"
+        );
+        return Err(CoreError::invalid_argument("loss", message));
     }
+    let mut hidden = hidden_states()?.flatten(0, 1)?;
+    if count < targets.len() {
+        hidden = hidden.index_select(0, &Tensor::from_vec(rows, [count], device)?)?;
+    }
+    let fitting = (logit_bytes(device.info()) / (vocabulary.max(1) * DType::F32.size())).max(1);
+    let chunk = count.div_ceil(count.div_ceil(fitting));
+    let mut loss = Tensor::zeros([], DType::F32, device)?;
+    for (index, classes) in classes.chunks(chunk).enumerate() {
+        let logits = logits(&hidden.narrow(0, index * chunk, classes.len())?)?;
+        let mean = logits.cross_entropy(
+            &Tensor::from_vec(classes.to_vec(), [classes.len()], device)?,
+            None,
+        )?;
+        loss.add_assign(&mean.mul(classes.len() as f64 / count as f64)?)?;
+    }
+    Ok(loss)
 }

@@ -3,12 +3,10 @@
 use tensorjack::{AttentionOptions, Result, Tensor};
 
 use super::LlamaConfig;
-use super::cache::LayerCache;
-use super::rope::RopeTable;
-use crate::{Builder, Linear, RmsNorm, impl_module};
+use crate::{Builder, KvCache, Linear, RmsNorm, impl_module};
 
-/// A layer's cache, and how many positions it holds.
-type Past<'a> = Option<(&'a mut LayerCache, usize)>;
+/// The cosines and sines of the positions being fed.
+type Tables = (Tensor, Tensor);
 
 #[derive(Debug)]
 pub(super) struct DecoderLayer {
@@ -26,7 +24,7 @@ impl_module!(DecoderLayer {
 });
 
 impl DecoderLayer {
-    pub(super) fn new(builder: &Builder, config: &LlamaConfig) -> Result<Self> {
+    pub(super) fn new(builder: &Builder, config: &LlamaConfig, layer: usize) -> Result<Self> {
         let norm = |name| {
             RmsNorm::new(
                 &builder.child(name),
@@ -37,16 +35,16 @@ impl DecoderLayer {
         Ok(Self {
             path: builder.path().into(),
             input_layernorm: norm("input_layernorm")?,
-            self_attn: Attention::new(&builder.child("self_attn"), config)?,
+            self_attn: Attention::new(&builder.child("self_attn"), config, layer)?,
             post_attention_layernorm: norm("post_attention_layernorm")?,
             mlp: Mlp::new(&builder.child("mlp"), config)?,
         })
     }
 
-    pub(super) fn forward(&self, x: &Tensor, rope: &RopeTable, past: Past<'_>) -> Result<Tensor> {
+    pub(super) fn forward(&self, x: &Tensor, rope: &Tables, cache: &mut KvCache) -> Result<Tensor> {
         // No variable holds a branch's result, so a backend that fuses the sum need not store it.
         let normed = self.input_layernorm.forward(x)?;
-        let x = x.add(&self.self_attn.forward(&normed, rope, past)?)?;
+        let x = x.add(&self.self_attn.forward(&normed, rope, cache)?)?;
         let normed = self.post_attention_layernorm.forward(&x)?;
         x.add(&self.mlp.forward(&normed)?)?.observe(&self.path)
     }
@@ -60,6 +58,7 @@ struct Attention {
     v_proj: Linear,
     o_proj: Linear,
     head_dim: usize,
+    layer: usize,
 }
 impl_module!(Attention {
     q_proj,
@@ -69,7 +68,7 @@ impl_module!(Attention {
 });
 
 impl Attention {
-    fn new(builder: &Builder, config: &LlamaConfig) -> Result<Self> {
+    fn new(builder: &Builder, config: &LlamaConfig, layer: usize) -> Result<Self> {
         let linear = |name, inputs, outputs| {
             Linear::new(&builder.child(name), inputs, outputs, config.attention_bias)
         };
@@ -81,18 +80,16 @@ impl Attention {
             v_proj: linear("v_proj", width, config.key_heads * head_dim)?,
             o_proj: linear("o_proj", config.heads * head_dim, width)?,
             head_dim,
+            layer,
         })
     }
 
-    fn forward(&self, x: &Tensor, rope: &RopeTable, past: Past<'_>) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, (cos, sin): &Tables, cache: &mut KvCache) -> Result<Tensor> {
         let q = self.split_heads(&self.q_proj.forward(x)?)?;
         let k = self.split_heads(&self.k_proj.forward(x)?)?;
         let v = self.split_heads(&self.v_proj.forward(x)?)?;
-        let (q, k) = (rope.rotate(&q)?, rope.rotate(&k)?);
-        let (k, v) = match past {
-            Some((cache, len)) => cache.append(&k, &v, len)?,
-            None => (k, v),
-        };
+        let (q, k) = (q.rope(cos, sin, false)?, k.rope(cos, sin, false)?);
+        let (k, v) = cache.append(self.layer, &k, &v)?;
         let heads = q.attention(&k, &v, AttentionOptions::new().with_causal(true))?;
         self.o_proj
             .forward(&heads.transpose(1, 2)?.flatten(2, 3)?)?

@@ -1,7 +1,5 @@
 //! The Llama family of language models.
 
-#[path = "../decoder/cache.rs"]
-mod cache;
 mod config;
 mod config_json;
 mod gguf;
@@ -10,19 +8,16 @@ mod rope;
 
 use std::path::Path;
 
-pub use cache::KvCache;
 pub use config::LlamaConfig;
 use layer::DecoderLayer;
-use rope::RopeTable;
 use tensorjack::quant::QuantFormat;
-use tensorjack::{CoreError, DType, Device, Result, Tensor, ValidatableConfig};
+use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
 
+use crate::decoder::feed;
 use crate::{
-    Builder, Checkpoint, Embedding, Linear, RmsNorm, WeightFormat, WeightOptions, impl_module,
+    Builder, CausalLm, Checkpoint, Embedding, KvCache, Linear, RmsNorm, Rotary, WeightFormat,
+    WeightOptions, impl_module,
 };
-
-/// A prompt is fed this many positions at a time, which bounds the memory for activations.
-const CHUNK: usize = 512;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -45,6 +40,7 @@ pub struct Llama {
     config: LlamaConfig,
     /// Of the activations and the cache.
     dtype: DType,
+    rotary: Rotary,
     model_path: String,
     head_path: String,
     logits_path: String,
@@ -106,6 +102,10 @@ impl Llama {
             .with_options(options.with_format(output_format));
         Ok(Self {
             dtype: options.dtype,
+            rotary: Rotary::from_frequencies(
+                config.rope.frequencies(config.head_dim),
+                config.rope.magnitude,
+            ),
             model_path: model.path().into(),
             head_path: head.path().into(),
             logits_path: model.child("logits").path().into(),
@@ -120,7 +120,7 @@ impl Llama {
                     let layers = model
                         .child("layers")
                         .with_options(WeightOptions { spared, ..options });
-                    DecoderLayer::new(&layers.child(index), &config)
+                    DecoderLayer::new(&layers.child(index), &config, index)
                 })
                 .collect::<Result<_>>()?,
             norm: RmsNorm::new(&model.child("norm"), width, config.rms_norm_eps)?,
@@ -143,20 +143,14 @@ impl Llama {
 
     /// The logits at every position: `[batch, positions]` of ids to `[batch, positions, vocabulary]`.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.logits(&self.hidden_states(ids)?)
+        CausalLm::forward(self, ids)
     }
 
     /// The first part of [`forward`](Self::forward), up to `[batch, positions, hidden]`.
     ///
     /// Logits are large. Pass a few rows at a time to [`logits`](Self::logits) to bound them.
     pub fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
-        let [_, positions] = self.check_ids(ids, 0)?;
-        let rope = RopeTable::new(&self.config, positions, self.dtype, self.device())?;
-        let mut x = self.embed_tokens.forward(ids)?;
-        for layer in &self.layers {
-            x = layer.forward(&x, &rope, None)?;
-        }
-        self.norm.forward(&x)?.observe(&self.model_path)
+        CausalLm::hidden_states(self, ids)
     }
 
     /// The last part of [`forward`](Self::forward): `[..., hidden]` to `[..., vocabulary]`.
@@ -176,51 +170,58 @@ impl Llama {
     /// Appends `ids` of `[batch, positions]` to `cache`, and gives the logits of the token that
     /// follows them, as `[batch, vocabulary]`. On an error the cache keeps its length.
     pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        let past = cache.len();
-        let [batch, positions] = self.check_ids(ids, past)?;
-        let storage = cache.reserve(
-            &self.config,
-            batch,
-            past + positions,
-            self.dtype,
-            self.device(),
-        )?;
-        let mut feed = |start: usize| {
-            let len = CHUNK.min(positions - start);
-            let rope = storage.rope.narrow(past + start, len)?;
-            let mut x = self.embed_tokens.forward(&ids.narrow(1, start, len)?)?;
-            for (layer, cache) in self.layers.iter().zip(&mut storage.layers) {
-                x = layer.forward(&x, &rope, Some((cache, past + start)))?;
-            }
-            x.narrow(1, len - 1, 1)
-        };
-        let mut last = feed(0)?;
-        for start in (CHUNK..positions).step_by(CHUNK) {
-            last = feed(start)?;
-        }
-        let logits = self
-            .logits(&self.norm.forward(&last)?.observe(&self.model_path)?)?
-            .squeeze(1)?;
-        cache.advance(positions);
-        Ok(logits)
+        // Only the last position needs the last norm.
+        feed(
+            ids,
+            cache,
+            self.config.context_length,
+            |ids, cache| self.run_layers(ids, cache),
+            |last| self.logits(&self.normalize(last)?),
+        )
     }
 
-    fn check_ids(&self, ids: &Tensor, past: usize) -> Result<[usize; 2]> {
-        let context = self.config.context_length;
-        let problem = match *ids.shape() {
-            [_, positions] if past + positions > context => {
-                format!(
-                    "{} tokens are more than the model's context of {context}",
-                    past + positions
-                )
-            }
-            [batch, positions] if ids.numel() > 0 => return Ok([batch, positions]),
-            _ => format!(
-                "expected ids of [batch, positions] that are not empty, got {:?}",
-                ids.shape()
-            ),
-        };
-        Err(CoreError::invalid_argument("llama", problem))
+    /// The mean cross-entropy of `targets`: see [`CausalLm::loss`].
+    pub fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
+        CausalLm::loss(self, ids, targets)
+    }
+
+    fn run_layers(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        let rope = cache.rotary(&self.rotary, ids.size(1)?, self.dtype, self.device())?;
+        let mut x = self.embed_tokens.forward(ids)?;
+        for layer in &self.layers {
+            x = layer.forward(&x, &rope, cache)?;
+        }
+        Ok(x)
+    }
+
+    fn normalize(&self, x: &Tensor) -> Result<Tensor> {
+        self.norm.forward(x)?.observe(&self.model_path)
+    }
+}
+
+impl CausalLm for Llama {
+    fn vocab_size(&self) -> usize {
+        self.config.vocab_size
+    }
+
+    fn context_length(&self) -> usize {
+        self.config.context_length
+    }
+
+    fn device(&self) -> &Device {
+        Llama::device(self)
+    }
+
+    fn decode(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        self.normalize(&self.run_layers(ids, cache)?)
+    }
+
+    fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        Llama::logits(self, hidden)
+    }
+
+    fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        Llama::next_logits(self, ids, cache)
     }
 }
 

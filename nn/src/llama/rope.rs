@@ -1,10 +1,6 @@
-//! Rotary position embeddings, and the ways of stretching them to a longer context.
+//! The ways of stretching rotary position embeddings to a longer context.
 
 use std::f64::consts::TAU;
-
-use tensorjack::{CoreError, DType, Device, Result, Tensor};
-
-use super::LlamaConfig;
 
 /// A way to slow the rotations down.
 #[derive(Debug, Clone, PartialEq)]
@@ -97,57 +93,5 @@ impl Rope {
                 )
             }
         }
-    }
-}
-
-/// Cosines and sines, as `[positions, pairs]`.
-#[derive(Debug, Clone)]
-pub(super) struct RopeTable {
-    cos: Tensor,
-    sin: Tensor,
-}
-
-impl RopeTable {
-    pub(super) fn new(
-        config: &LlamaConfig,
-        positions: usize,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let rope = &config.rope;
-        // Models are trained with angles that are rounded to f32, so they are rounded here too.
-        let frequencies: Vec<f32> = rope
-            .frequencies(config.head_dim)
-            .map(|each| each as f32)
-            .collect();
-        let table = |function: fn(f64) -> f64| {
-            let angles =
-                (0..positions).flat_map(|at| frequencies.iter().map(move |each| at as f32 * each));
-            let mut values = Vec::new();
-            values
-                .try_reserve_exact(positions.saturating_mul(frequencies.len()))
-                .map_err(|error| {
-                    CoreError::oom(format!("no room for the angles of {positions} positions"))
-                        .with_source(error)
-                })?;
-            values.extend(angles.map(|angle| (function(angle.into()) * rope.magnitude) as f32));
-            Tensor::from_vec(values, [positions, frequencies.len()], device)?.cast(dtype)
-        };
-        Ok(Self {
-            cos: table(f64::cos)?,
-            sin: table(f64::sin)?,
-        })
-    }
-
-    pub(super) fn narrow(&self, start: usize, len: usize) -> Result<Self> {
-        Ok(Self {
-            cos: self.cos.narrow(0, start, len)?,
-            sin: self.sin.narrow(0, start, len)?,
-        })
-    }
-
-    /// Rotates `[batch, heads, positions, width]`.
-    pub(super) fn rotate(&self, x: &Tensor) -> Result<Tensor> {
-        x.rope(&self.cos, &self.sin, false)
     }
 }

@@ -2,8 +2,6 @@
 
 mod batcher;
 mod gradients;
-#[path = "../decoder/loss.rs"]
-mod loss;
 mod optimizer;
 mod schedule;
 

@@ -216,3 +216,17 @@ fn a_half_dtype_reaches_every_layer_and_the_cache_and_keeps_the_logits_near() ->
     );
     Ok(())
 }
+
+#[test]
+fn a_cache_refuses_a_model_with_other_layers() -> Result<()> {
+    let deep = load(tiny_llama())?;
+    let shallow = load(folder_with(&json!({"num_hidden_layers": 1})))?;
+    for (first, second) in [(&deep, &shallow), (&shallow, &deep)] {
+        let mut cache = KvCache::default();
+        first.next_logits(&batch_of_one(&[1, 2]), &mut cache)?;
+        let refused = second.next_logits(&batch_of_one(&[3]), &mut cache);
+        assert_refused(refused, "another model");
+        assert_eq!(cache.len(), 2);
+    }
+    Ok(())
+}
