@@ -3,11 +3,15 @@
 mod backend;
 mod commands;
 mod destination;
+#[path = "../../text/src/guard.rs"]
 mod guard;
+#[path = "../../text/src/hub/mod.rs"]
 mod hub;
 mod model;
 mod output;
+#[path = "../../nn/src/pixels/mod.rs"]
 mod pixels;
+#[path = "../../text/src/tokenizer/mod.rs"]
 mod tokenizer;
 mod workload;
 

@@ -1,5 +1,6 @@
 //! `tensorjack bench`.
 
+#[path = "../../../../conformance/src/timing.rs"]
 mod ops;
 
 use std::num::NonZeroUsize;

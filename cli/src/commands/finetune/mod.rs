@@ -1,9 +1,13 @@
 //! `tensorjack finetune`.
 
 mod args;
+#[path = "../../../../text/src/finetune/checkpoint.rs"]
 mod checkpoint;
+#[path = "../../../../text/src/finetune/data.rs"]
 mod data;
+#[path = "../../../../text/src/finetune/example.rs"]
 mod example;
+#[path = "../../../../text/src/finetune/record.rs"]
 mod record;
 
 use std::fs;
