@@ -18,6 +18,7 @@ MAY_DEPEND_ON = {
     "tensorjack-conformance": {"tensorjack", "tensorjack-files"},
     "tensorjack-autodiff": {"tensorjack"},
     "tensorjack-nn": {"tensorjack", "tensorjack-autodiff", "tensorjack-files"},
+    "tensorjack-text": {"tensorjack", "tensorjack-autodiff", "tensorjack-files", "tensorjack-nn"},
 }
 BACKENDS = {"tensorjack-cpu", "tensorjack-cubecl", "tensorjack-wgpu", "tensorjack-cuda"}
 
@@ -41,7 +42,7 @@ def main() -> int:
     if count > MOST_CRATES:
         problems.append(f"that is over the limit of {MOST_CRATES}")
     packages = json.loads(cargo("metadata", "--no-deps", "--format-version", "1"))["packages"]
-    ours = {package["name"] for package in packages}
+    ours = {package["name"] for package in packages if package["publish"] is None}
     for package in sorted(ours - {"tensorjack-cli"}):
         names = {crate[0] for crate in tree(package)} - {package}
         forbidden = (names & ours) - MAY_DEPEND_ON[package]

@@ -1,51 +1,24 @@
-//! The `tensorjack` command.
+//! The `tensorjack` program.
 
-mod backend;
-mod commands;
-mod destination;
-#[path = "../../text/src/guard.rs"]
-mod guard;
-#[path = "../../text/src/hub/mod.rs"]
-mod hub;
-mod model;
-mod output;
-#[path = "../../nn/src/pixels/mod.rs"]
-mod pixels;
-#[path = "../../text/src/tokenizer/mod.rs"]
-mod tokenizer;
-mod workload;
-
+use std::backtrace::Backtrace;
+use std::cell::Cell;
 use std::process::ExitCode;
+use std::{panic, thread};
 
-use clap::Parser;
-
-/// Runs models and checks backends on tensorjack.
-#[derive(Parser)]
-#[command(name = "tensorjack", version, after_help = EXIT_STATUSES)]
-struct Cli {
-    #[command(subcommand)]
-    command: commands::Command,
+thread_local! {
+    static LAST_PANIC: Cell<String> = const { Cell::new(String::new()) };
 }
 
-const EXIT_STATUSES: &str = "Exit status: 0 success; 1 a check found a difference; \
-    2 bad usage, bad input or a missing device.";
-
-/// How a command that ran to its end came out. An error is exit status 2.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Outcome {
-    Success = 0,
-    /// The check ran and found a difference.
-    Different = 1,
-}
-
+/// A tokenizer or an image decoder may panic on a malformed file, which we report as an error.
+/// So the main thread's panic is printed only if nothing catches it.
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    output::start_logging();
-    match cli.command.run() {
-        Ok(outcome) => ExitCode::from(outcome as u8),
-        Err(error) => {
-            output::note(format_args!("error: {}", output::explain(&error)));
-            ExitCode::from(2)
-        }
-    }
+    let (print, main) = (panic::take_hook(), thread::current().id());
+    panic::set_hook(Box::new(move |info| match thread::current().id() == main {
+        true => LAST_PANIC.set(format!("{info}\n{}", Backtrace::capture())),
+        false => print(info),
+    }));
+    panic::catch_unwind(tensorjack_cli::main).unwrap_or_else(|panic| {
+        eprintln!("{}", LAST_PANIC.take());
+        panic::resume_unwind(panic)
+    })
 }

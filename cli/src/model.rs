@@ -1,15 +1,15 @@
 //! The flags that name a model and say how to run it.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use tensorjack::op::Activations;
-use tensorjack::{DType, Device, Tensor};
-use tensorjack_nn::{Llama, WeightFormat, WeightOptions};
+use tensorjack::{DType, Device};
+use tensorjack_nn::{CausalLm, WeightFormat, WeightOptions};
+use tensorjack_text::{Hub, ModelFiles};
 
-use crate::hub;
-use crate::tokenizer::Tokenizer;
+use crate::output;
 
 /// `--model`, `--weights`, `--dtype` and `--threads`. Add them to a command with `#[command(flatten)]`.
 #[derive(clap::Args)]
@@ -38,34 +38,8 @@ fn compute_dtype(name: &str) -> Result<DType, &'static str> {
 impl ModelArgs {
     /// Finds the model on disk, downloading it if need be.
     pub fn fetch(&self) -> Result<ModelFiles> {
-        let path = &self.model;
-        if path
-            .try_exists()
-            .with_context(|| format!("cannot read {}", path.display()))?
-        {
-            return Ok(ModelFiles { path: path.clone() });
-        }
-        let tagged = path.to_str().and_then(|text| text.split_once(':'));
-        if let Some((name, tag)) = tagged.filter(|(name, _)| hub::is_name(name)) {
-            return Ok(ModelFiles {
-                path: hub::gguf::fetch(name, tag)?,
-            });
-        }
-        let is_file_name = path
-            .extension()
-            .is_some_and(|end| end == "gguf" || end == "safetensors");
-        match path
-            .to_str()
-            .filter(|name| hub::is_name(name) && !is_file_name)
-        {
-            Some(name) => Ok(ModelFiles {
-                path: hub::fetch(name)?,
-            }),
-            None => bail!(
-                "{} does not exist; a model is a folder, a .gguf file or a Hugging Face name such as OWNER/NAME",
-                path.display()
-            ),
-        }
+        let hub = Hub::from_env().with_progress(output::downloads());
+        Ok(hub.fetch(&self.model)?)
     }
 
     /// Applies `--threads`. [`load`](Self::load) does so itself.
@@ -75,19 +49,21 @@ impl ModelArgs {
             #[cfg(feature = "cpu")]
             Some(threads) => Ok(tensorjack_cpu::set_threads(threads.get())?),
             #[cfg(not(feature = "cpu"))]
-            Some(_) => bail!("--threads is for the cpu backend, which this program does not link"),
+            Some(_) => {
+                anyhow::bail!("--threads is for the cpu backend, which this program does not link")
+            }
         }
     }
 
-    /// Loads the model as a Llama, with its weights as `--weights` says.
+    /// Loads the language model, with its weights as `--weights` says.
     pub fn load(
         &self,
         files: &ModelFiles,
         activations: Activations,
         device: &Device,
-    ) -> Result<Llama> {
+    ) -> Result<Box<dyn CausalLm>> {
         self.set_threads()?;
-        Ok(Llama::load(&files.path, self.options(activations), device)?)
+        Ok(files.load(self.options(activations), device)?)
     }
 
     /// What `--weights` and `--dtype` ask for.
@@ -96,45 +72,6 @@ impl ModelArgs {
             .with_format(self.weights)
             .with_dtype(self.dtype)
             .with_activations(activations)
-    }
-}
-
-/// A model on disk.
-pub struct ModelFiles {
-    path: PathBuf,
-}
-
-impl ModelFiles {
-    /// A folder, or a GGUF file.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The files that make up the model, if there are several. A single GGUF file has none.
-    pub fn folder_files(&self) -> Vec<PathBuf> {
-        let parts = tensorjack_nn::gguf::part_paths(&self.path);
-        if parts.len() > 1 {
-            return parts;
-        }
-        let entries = self.path.read_dir().into_iter().flatten().flatten();
-        let is_the_models = |name: &str| {
-            let is_shard = name.starts_with("model-") && name.contains("-of-");
-            let starts = ["model.safetensors", "tokenizer.json", "chat_template."];
-            is_shard
-                || name.ends_with("config.json")
-                || starts.iter().any(|it| name.starts_with(it))
-        };
-        let own = entries.filter(|entry| is_the_models(&entry.file_name().to_string_lossy()));
-        own.map(|entry| entry.path()).collect()
-    }
-
-    /// The model's tokenizer.
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        if self.path.is_dir() {
-            Tokenizer::from_folder(&self.path)
-        } else {
-            Tokenizer::from_gguf(&self.path)
-        }
     }
 }
 
@@ -166,23 +103,10 @@ pub struct AdapterArg {
 
 impl AdapterArg {
     /// Attaches the adapter, if one was given.
-    pub fn attach(&self, model: &mut Llama) -> Result<()> {
+    pub fn attach(&self, model: &mut Box<dyn CausalLm>) -> Result<()> {
         if let Some(folder) = &self.adapter {
             tensorjack_nn::load_lora(model, folder)?;
         }
         Ok(())
     }
-}
-
-/// Token ids as a batch of one, on the model's device.
-pub fn upload_ids(ids: &[u32], model: &Llama) -> Result<Tensor> {
-    let vocabulary = model.config().vocab_size();
-    if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-        bail!("the tokenizer gave the id {id}, and the model's vocab_size is {vocabulary}");
-    }
-    Ok(Tensor::from_vec(
-        ids.to_vec(),
-        [1, ids.len()],
-        model.device(),
-    )?)
 }

@@ -3,10 +3,12 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde::Serialize;
+use tensorjack_text::Download;
 use tracing_subscriber::EnvFilter;
 
 /// Writes `text` to stdout at once, and says whether anyone is still reading.
@@ -61,6 +63,26 @@ pub fn progress(total: u64, template: &str) -> ProgressBar {
     ProgressBar::new(total).with_style(style)
 }
 
+/// Shows a bar for each file that is downloaded.
+pub fn downloads() -> impl Fn(Download<'_>) {
+    let shown = Mutex::new(None::<ProgressBar>);
+    move |download| {
+        let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
+        shown.take_if(|bar| bar.message() != download.file);
+        let bar = shown.get_or_insert_with(|| {
+            let (file, total) = (download.file, download.total.unwrap_or(0));
+            let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+            let bar = progress(total, template).with_message(file.to_owned());
+            // A log has no bar, and should still show what the wait is for.
+            if bar.is_hidden() {
+                note(format_args!("downloading {file} ({})", HumanBytes(total)));
+            }
+            bar
+        });
+        bar.set_position(download.done);
+    }
+}
+
 /// An error and its causes as one message, without the causes that it already quotes.
 pub fn explain(error: &anyhow::Error) -> String {
     let mut message = error.to_string();
@@ -77,7 +99,8 @@ pub fn start_logging() {
     let asked = std::env::var("RUST_LOG")
         .ok()
         .filter(|filter| !filter.is_empty());
-    tracing_subscriber::fmt()
+    // A program that calls `main` may have a subscriber of its own.
+    let _ = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(
             asked.as_deref().unwrap_or("off,tensorjack=warn"),
         ))
@@ -86,5 +109,5 @@ pub fn start_logging() {
         .with_target(asked.is_some())
         .log_internal_errors(false)
         .without_time()
-        .init();
+        .try_init();
 }

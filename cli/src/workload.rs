@@ -1,16 +1,14 @@
-//! A Llama, a BERT or a ResNet with one input: what the debugging commands run.
+//! A language model, a BERT or a ResNet with one input: what the debugging commands run.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
 use tensorjack::op::Activations;
 use tensorjack::{DType, Device, Tensor};
-use tensorjack_files::read_json;
-use tensorjack_nn::{Bert, KvCache, Llama, ResNet, WeightFormat};
+use tensorjack_nn::{Bert, CausalLm, ImageProcessor, KvCache, ResNet, WeightFormat};
+use tensorjack_text::ModelFiles;
 
-use crate::model::{ModelArgs, ModelFiles};
-use crate::pixels;
+use crate::model::ModelArgs;
 
 /// The model and its input. Add them to a command with `#[command(flatten)]`.
 #[derive(clap::Args)]
@@ -37,7 +35,7 @@ impl WorkloadArgs {
         let files = self.model.fetch()?;
         let (path, weights) = (files.path(), self.model.weights);
         self.model.set_threads()?;
-        let (input, model) = match model_type(path)?.as_deref() {
+        let (input, model) = match files.model_type()?.as_deref() {
             Some("resnet") => {
                 let Some(image) = &self.input.image else {
                     bail!("{} is a ResNet; give it an --image", self.name());
@@ -54,7 +52,7 @@ impl WorkloadArgs {
                     "--dtype {} is not supported for a ResNet, which runs in f32",
                     self.model.dtype
                 );
-                let pixels = pixels::load(image, path, device)?;
+                let pixels = ImageProcessor::load(path)?.pixels(image, device)?;
                 (pixels, Model::ResNet(ResNet::load(path, device)?.into()))
             }
             Some("bert") => {
@@ -64,8 +62,10 @@ impl WorkloadArgs {
             }
             None | Some("llama" | "mistral") => {
                 let ids = self.encode(&files, device)?;
-                let llama = self.model.load(&files, activations, device)?;
-                (ids, Model::Llama(llama.into()))
+                (
+                    ids,
+                    Model::Decoder(self.model.load(&files, activations, device)?),
+                )
             }
             Some(other) => bail!(
                 "{}: model_type is {other:?}; expected llama, mistral, bert or resnet",
@@ -78,8 +78,7 @@ impl WorkloadArgs {
     /// The image and the model's own files, which no output may replace.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let model = self.model.fetch()?;
-        let mut files = model.folder_files();
-        files.push(model.path().into());
+        let mut files = model.files();
         files.extend(self.input.image.clone());
         Ok(files)
     }
@@ -99,25 +98,8 @@ impl WorkloadArgs {
     }
 }
 
-/// `None` for a GGUF file, and for a folder that does not say.
-fn model_type(path: &Path) -> Result<Option<String>> {
-    if !path.is_dir() {
-        return Ok(None);
-    }
-    let config: Value = read_json(path.join("config.json"))?;
-    // Older files give only the class.
-    let class = config["architectures"][0].as_str().unwrap_or_default();
-    let implied = ["Bert", "ResNet"]
-        .into_iter()
-        .find(|it| class.starts_with(it));
-    Ok(config["model_type"]
-        .as_str()
-        .or(implied)
-        .map(str::to_lowercase))
-}
-
 enum Model {
-    Llama(Box<Llama>),
+    Decoder(Box<dyn CausalLm>),
     Bert(Box<Bert>),
     ResNet(Box<ResNet>),
 }
@@ -133,23 +115,23 @@ impl Workload {
     pub fn forward(&self) -> Result<()> {
         let input = &self.input;
         let output = match &self.model {
-            Model::Llama(llama) => llama.forward(input)?,
+            Model::Decoder(decoder) => decoder.forward(input)?,
             Model::Bert(bert) => bert.forward(input, None, None)?.hidden_states,
             Model::ResNet(resnet) => resnet.forward(input)?,
         };
         Ok(output.device().synchronize()?)
     }
 
-    /// The model as it is used: a Llama fills its cache, then decodes `steps` tokens, which takes
+    /// The model as it is used: a decoder fills its cache, then decodes `steps` tokens, which takes
     /// other kernels.
     pub fn infer(&self, steps: usize) -> Result<()> {
-        let Model::Llama(llama) = &self.model else {
+        let Model::Decoder(decoder) = &self.model else {
             return self.forward();
         };
-        let (mut cache, context) = (KvCache::with_capacity(0), llama.config().context_length());
-        let mut logits = llama.next_logits(&self.input, &mut cache)?;
+        let (mut cache, context) = (KvCache::with_capacity(0), decoder.context_length());
+        let mut logits = decoder.next_logits(&self.input, &mut cache)?;
         for _ in 0..steps.min(context - cache.len()) {
-            logits = llama.next_logits(&logits.argmax(-1, true)?, &mut cache)?;
+            logits = decoder.next_logits(&logits.argmax(-1, true)?, &mut cache)?;
         }
         Ok(logits.device().synchronize()?)
     }

@@ -11,6 +11,7 @@
 //! | Check a custom op's kernel | [`check_custom_op`] |
 //! | Find the first wrong layer of a model | [`ObservationFile`], [`Diff`] |
 //! | Check or time each op of a real workload | [`Shadow`], [`Profile`] |
+//! | Time common ops, one at a time | [`time_ops`] |
 //!
 //! ```
 //! use tensorjack_conformance::Suite;
@@ -38,6 +39,7 @@ mod profile;
 mod report;
 mod shadow;
 mod suite;
+mod timing;
 
 pub use case::Case;
 pub use case::file::CaseFile;
@@ -54,6 +56,7 @@ pub use profile::{Profile, ProfileReport, ProfiledOp};
 pub use report::{Failure, Report};
 pub use shadow::{Shadow, ShadowFailure, ShadowReport};
 pub use suite::Suite;
+pub use timing::{OpTime, time_ops};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/conformance.md")]

@@ -1,18 +1,15 @@
-//! `tensorjack bench --ops`.
+//! Timing single ops.
 
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use serde_json::json;
-use tensorjack::{AttentionOptions, ConvOptions, DType, Device, Tensor};
-
-use crate::output;
+use serde::Serialize;
+use tensorjack::{AttentionOptions, ConvOptions, DType, Device, Result, Tensor};
 
 const SAMPLES: usize = 7;
 const SAMPLE_TIME: Duration = Duration::from_millis(15);
 
-type Op = fn(&[Tensor]) -> tensorjack::Result<Tensor>;
+type Op = fn(&[Tensor]) -> Result<Tensor>;
 type Shapes = Vec<Vec<usize>>;
 
 /// Each op, with the shapes of its operands at each size that is timed.
@@ -117,42 +114,43 @@ fn named_product(name: &str) -> Option<(&str, Op, Vec<Shapes>)> {
     Some((name, |x| x[0].matmul(&x[1]), vec![operands]))
 }
 
-/// Times the [`named_product`], or else the ops whose names contain `filter`, in `f32`.
-pub(super) fn run(device: &Device, filter: &str, as_json: bool) -> Result<()> {
+/// The time of one op at one size.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct OpTime {
+    /// Such as `matmul`, or `sum_dim0`.
+    pub op: String,
+    /// Those of its operands.
+    pub shapes: Vec<Vec<usize>>,
+    /// The median of one call, with the wait for its result.
+    pub seconds: f64,
+}
+
+/// Times common ops in `f32`, each as the iterator reaches it: those whose names contain `filter`.
+///
+/// A filter such as `bf16_matmul_4096` times one product of two such squares in `bf16`.
+pub fn time_ops(device: &Device, filter: &str) -> impl Iterator<Item = Result<OpTime>> {
     let (mut ops, dtype) = match named_product(filter) {
         Some(product) => (vec![product], DType::BF16),
         None => (table(), DType::F32),
     };
     ops.retain(|(name, ..)| name.contains(filter));
-    anyhow::ensure!(!ops.is_empty(), "no op's name contains `{filter}`");
-    let mut rows = Vec::new();
-    for (name, op, sizes) in ops {
-        for shapes in sizes {
-            let inputs = shapes
-                .iter()
-                .zip(0..)
-                .map(|(shape, seed)| Tensor::randn(shape, seed, dtype, device));
-            let seconds = median_seconds(op, &inputs.collect::<Result<Vec<_>, _>>()?, device)?;
-            if !as_json {
-                output::line(format_args!(
-                    "{name:<19}{:>12.2} µs  {shapes:?}",
-                    seconds * 1e6
-                ))?;
-            }
-            rows.push(json!({ "op": name, "shapes": shapes, "seconds": seconds }));
-        }
-    }
-    if as_json {
-        let info = device.info();
-        output::json(
-            &json!({ "backend": info.backend(), "description": info.description(), "ops": rows }),
-        )?;
-    }
-    Ok(())
+    let time = move |name: &str, op, shapes: Shapes| {
+        let seeded = shapes.iter().zip(0..);
+        let inputs = seeded.map(|(shape, seed)| Tensor::randn(shape, seed, dtype, device));
+        Ok(OpTime {
+            op: name.into(),
+            seconds: median_seconds(op, &inputs.collect::<Result<Vec<_>>>()?, device)?,
+            shapes,
+        })
+    };
+    ops.into_iter().flat_map(move |(name, op, sizes)| {
+        sizes.into_iter().map(move |shapes| time(name, op, shapes))
+    })
 }
 
 fn median_seconds(op: Op, inputs: &[Tensor], device: &Device) -> Result<f64> {
-    let time = |calls: u32| {
+    let time = |calls: u32| -> Result<Duration> {
         let start = Instant::now();
         for _ in 0..calls {
             // A lazy backend never computes a result that is dropped before the wait.
@@ -161,7 +159,7 @@ fn median_seconds(op: Op, inputs: &[Tensor], device: &Device) -> Result<f64> {
                 device.synchronize()?;
             }
         }
-        anyhow::Ok(start.elapsed())
+        Ok(start.elapsed())
     };
     // The first call may compile a kernel. Finding how many calls fill a sample warms up the rest.
     time(1)?;

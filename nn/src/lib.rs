@@ -21,6 +21,8 @@ mod lora;
 mod module;
 mod pack;
 mod parameter;
+#[cfg(feature = "image")]
+mod pixels;
 mod random;
 mod resnet;
 mod settings;
@@ -37,6 +39,8 @@ pub use llama::{Llama, LlamaConfig};
 pub use lora::{LoraConfig, load_lora, save_lora};
 pub use module::Module;
 pub use parameter::{Parameter, ParameterValue};
+#[cfg(feature = "image")]
+pub use pixels::ImageProcessor;
 pub use resnet::{ResNet, ResNetConfig};
 pub use train::{AdamW, Batcher, Gradients, Optimizer, Schedule, Sgd};
 

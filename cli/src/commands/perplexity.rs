@@ -2,18 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
-use tensorjack_nn::{Llama, read_text};
+use tensorjack_nn::read_text;
+use tensorjack_text::Perplexity;
 
 use crate::backend::BackendArg;
-use crate::model::{ActivationsArg, AdapterArg, ModelArgs, upload_ids};
-use crate::tokenizer::Tokenizer;
+use crate::model::{ActivationsArg, AdapterArg, ModelArgs};
 use crate::{Outcome, output};
-
-const DEFAULT_CONTEXT: usize = 512;
-/// 32 MiB of `f32`. A whole window's logits can be more than a GPU takes in one buffer.
-const LOGITS_AT_ONCE: usize = 8 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,41 +39,21 @@ pub fn run(args: Args) -> Result<Outcome> {
     let tokenizer = files.tokenizer()?;
     let mut model = args.model.load(&files, args.activations.get(), &device)?;
     args.adapter.attach(&mut model)?;
-    let longest = model.config().context_length();
-    let context = args
-        .context
-        .map_or(DEFAULT_CONTEXT.min(longest).max(2), |context| {
-            context as usize
-        });
-    ensure!(
-        context <= longest,
-        "a --context of {context} is more than the model's context of {longest}"
-    );
-    let windows = windows(&text, &tokenizer, context)?;
-    ensure!(
-        !windows.is_empty(),
-        "{} is empty or too short: scoring needs two tokens",
-        args.text.display()
-    );
-
-    let bar = output::progress(
-        windows.len() as u64,
-        "{wide_bar} {pos}/{len} windows {eta} {msg}",
-    );
-    let (mut loss, mut tokens) = (0.0, 0);
-    for (index, window) in windows.iter().enumerate() {
-        loss += summed_loss(&model, window)?;
-        tokens += window.len() - 1;
-        ensure!(
-            loss.is_finite(),
-            "the loss is {loss} in window {}; the weights may be damaged",
-            index + 1
-        );
-        bar.set_message(format!("perplexity {:.3}", (loss / tokens as f64).exp()));
+    let bar = output::progress(0, "{wide_bar} {pos}/{len} windows {eta} {msg}");
+    let context = args.context.map(|context| context as usize);
+    let score = Perplexity::measure(&model, &tokenizer, &text, context, |so_far| {
+        bar.set_length(so_far.windows as u64);
+        bar.set_message(format!("perplexity {:.3}", so_far.perplexity));
         bar.inc(1);
-    }
+    });
     drop(bar);
-    let (perplexity, windows) = ((loss / tokens as f64).exp(), windows.len());
+    let Perplexity {
+        perplexity,
+        tokens,
+        windows,
+        context,
+        ..
+    } = score.with_context(|| format!("cannot score {}", args.text.display()))?;
     if args.json {
         output::json(
             &json!({"perplexity": perplexity, "tokens": tokens, "windows": windows, "context": context}),
@@ -88,33 +64,4 @@ pub fn run(args: Args) -> Result<Outcome> {
         ))?;
     }
     Ok(Outcome::Success)
-}
-
-/// A model that expects a token at the start of a text gets it at the start of every window.
-fn windows(text: &str, tokenizer: &Tokenizer, context: usize) -> Result<Vec<Vec<u32>>> {
-    let begin = tokenizer.added_begin_token()?;
-    let ids = tokenizer.encode_long(text)?;
-    let windows = ids
-        .chunks(context - begin.iter().len())
-        .map(|ids| [begin.as_slice(), ids].concat());
-    Ok(windows.filter(|window| window.len() > 1).collect())
-}
-
-/// The negative log-likelihood of every token but the first, given those before it.
-fn summed_loss(model: &Llama, window: &[u32]) -> Result<f64> {
-    let (ids, scored) = (upload_ids(window, model)?, window.len() - 1);
-    let hidden = model
-        .hidden_states(&ids.narrow(1, 0, scored)?)?
-        .squeeze(0)?;
-    let step = (LOGITS_AT_ONCE / model.config().vocab_size()).max(1);
-    let mut sum = 0.0;
-    for start in (0..scored).step_by(step) {
-        let rows = step.min(scored - start);
-        let targets = ids.narrow(1, start + 1, rows)?.squeeze(0)?;
-        let mean = model
-            .logits(&hidden.narrow(0, start, rows)?)?
-            .cross_entropy(&targets, None)?;
-        sum += f64::from(mean.item::<f32>()?) * rows as f64;
-    }
-    Ok(sum)
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use tensorjack::DType;
 use tensorjack::op::Activations;
 use tensorjack::quant::QuantFormat;
-use tensorjack_nn::{WeightFormat, gguf};
+use tensorjack_nn::WeightFormat;
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
@@ -39,14 +39,11 @@ pub fn run(args: Args) -> Result<Outcome> {
     );
     let device = args.backend.open()?;
     let files = args.model.fetch()?;
-    destination::check(&args.out, &files.folder_files())?;
-    let model = args.model.load(&files, Activations::Exact, &device)?;
-    let metadata = if files.path().is_dir() {
-        files.tokenizer()?.to_gguf(model.config().vocab_size())?
-    } else {
-        gguf::read_metadata(files.path())?
-    };
-    model.save_gguf(&args.out, metadata)?;
+    // A single GGUF file is replaced whole, so it may be its own output.
+    let inputs = Some(files.files()).filter(|all| all[..] != [files.path()]);
+    destination::check(&args.out, &inputs.unwrap_or_default())?;
+    args.model.set_threads()?;
+    files.save_gguf(&args.out, args.model.options(Activations::Exact), &device)?;
 
     let (out, bytes) = (args.out.display(), args.out.metadata()?.len());
     if args.json {

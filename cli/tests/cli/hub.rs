@@ -1,10 +1,12 @@
 //! Models by name, from a stand-in for the Hub that the test serves itself.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
 
 use serde_json::json;
 use tempfile::TempDir;
@@ -14,40 +16,81 @@ use crate::support::*;
 const GENERATE: [&str; 5] = ["generate", "--prompt", "the", "--max-tokens", "5"];
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
+const WEIGHTS: &str = "model.safetensors";
+
+/// A request's lines, in lower case but for the first, and the answer to it.
+struct Exchange {
+    request: Vec<String>,
+    status: u16,
+    headers: BTreeMap<&'static str, String>,
+    body: Vec<u8>,
+    /// Whether the connection stays open after the body.
+    stalls: bool,
+}
+
+impl Exchange {
+    fn is(&self, method: &str, file: &str) -> bool {
+        self.request[0].starts_with(method) && self.request[0].contains(&format!("/{file} "))
+    }
+
+    fn header(&self, start: &str) -> Option<&str> {
+        self.request.iter().find_map(|it| it.strip_prefix(start))
+    }
+}
+
 /// Serves the files of `folder` as every model, and gives the address.
 fn serve(folder: PathBuf) -> String {
+    serve_with(folder, |_| {})
+}
+
+/// `change` may spoil each answer.
+fn serve_with(folder: PathBuf, mut change: impl FnMut(&mut Exchange) + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        listener
-            .incoming()
-            .try_for_each(|stream| answer(stream?, &folder))
+        let mut stalled = Vec::new();
+        for mut stream in listener.incoming().flatten() {
+            let mut exchange = answer(&stream, &folder);
+            change(&mut exchange);
+            let headers = exchange.headers.iter();
+            let headers: String = headers
+                .map(|(name, it)| format!("{name}: {it}\r\n"))
+                .collect();
+            let head = format!("HTTP/1.1 {} -\r\n{headers}\r\n", exchange.status);
+            let is_get = exchange.request[0].starts_with("GET");
+            let body = if is_get { &exchange.body[..] } else { &[] };
+            // The client may hang up on a bad answer.
+            let _ = stream.write_all(&[head.as_bytes(), body].concat());
+            stalled.extend(exchange.stalls.then_some(stream));
+        }
     });
     address
 }
 
-fn answer(mut stream: TcpStream, folder: &Path) -> io::Result<()> {
-    let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-    let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let words: Vec<_> = request[0].split(' ').collect();
-    let name = if words[1].starts_with("/api/") {
-        "listing.json"
-    } else {
-        words[1].rsplit('/').next().unwrap()
+fn answer(stream: &TcpStream, folder: &Path) -> Exchange {
+    let lines = BufReader::new(stream).lines().map_while(Result::ok);
+    let mut request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    request[1..]
+        .iter_mut()
+        .for_each(|it| it.make_ascii_lowercase());
+    let name = match request[0].split(' ').nth(1).unwrap() {
+        path if path.starts_with("/api/") => "listing.json",
+        path => path.rsplit('/').next().unwrap(),
     };
-    let (status, body) = match fs::read(folder.join(name)) {
-        Ok(body) => ("200 OK", body),
-        Err(_) => ("404 Not Found", Vec::new()),
-    };
-    let headers = format!(
-        "ETag: \"{name}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {}",
-        body.len()
-    );
-    write!(
-        stream,
-        "HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n"
-    )?;
-    stream.write_all(if words[0] == "GET" { &body } else { &[] })
+    let (status, body) = fs::read(folder.join(name)).map_or((404, Vec::new()), |body| (200, body));
+    let headers = [
+        ("ETag", format!("\"{name}\"")),
+        ("X-Repo-Commit", COMMIT.into()),
+        ("Content-Length", body.len().to_string()),
+        ("Connection", "close".into()),
+    ];
+    Exchange {
+        request,
+        status,
+        headers: headers.into(),
+        body,
+        stalls: false,
+    }
 }
 
 /// `generate` on the model `name` of the server at `address`.
@@ -57,6 +100,7 @@ fn from_hub(name: &str, address: &str, cache: &TempDir, offline: &str) -> Comman
         .env("HF_HUB_CACHE", cache.path())
         .env("HF_HUB_OFFLINE", offline)
         .env("HF_ENDPOINT", address)
+        .env("HF_HUB_DOWNLOAD_TIMEOUT", "60")
         .env("NO_PROXY", "127.0.0.1");
     command
 }
@@ -151,4 +195,161 @@ fn a_tag_picks_one_gguf_model_and_fetches_all_its_parts() {
     fs::write(model.file("tiny-Q4_0-00002-of-00002.gguf"), "the rest").unwrap();
     assert_eq!(tagged("q4_0", "0").json(), four_bits);
     assert_eq!(tagged("Q4_0", "1").json(), four_bits);
+}
+
+#[test]
+fn a_bad_answer_never_enters_the_cache() {
+    let model = TinyModel::new();
+    let (expected, sound) = (model.command(&GENERATE).json(), serve(model.path().into()));
+    type Fault = fn(&mut Exchange);
+    let faults: [(&str, Fault, &str); 7] = [
+        ("GET", |it| it.status = 500, "answered 500"),
+        ("GET", |it| it.status = 403, "HF_TOKEN"),
+        (
+            "GET",
+            |it| {
+                it.headers.remove("Content-Length");
+                it.body.truncate(1000);
+            },
+            "ended after 1000 of",
+        ),
+        (
+            "GET",
+            |it| {
+                it.headers.remove("Content-Length");
+                it.body.insert(0, 0);
+            },
+            "more than the file's size",
+        ),
+        ("GET", |it| (it.stalls, it.body) = (true, vec![]), "timeout"),
+        (
+            "HEAD",
+            |it| drop(it.headers.insert("ETag", "ab".repeat(32))),
+            "SHA-256",
+        ),
+        (
+            "HEAD",
+            |it| drop(it.headers.insert("ETag", "../up".into())),
+            "ETag",
+        ),
+    ];
+    let check = |(method, fault, words): (&'static str, Fault, &str)| {
+        let cache = TempDir::new().unwrap();
+        let faulty = serve_with(model.path().into(), move |exchange| {
+            if exchange.is(method, WEIGHTS) {
+                fault(exchange);
+            }
+        });
+        let mut command = from_hub("someone/tiny", &faulty, &cache, "0");
+        if words == "timeout" {
+            command.env("HF_HUB_DOWNLOAD_TIMEOUT", "1");
+        }
+        let log = String::from_utf8(command.output().unwrap().stderr).unwrap();
+        assert!(log.contains(words), "expected {words:?} in: {log}");
+        from_hub("someone/tiny", &sound, &cache, "1").assert_refused("is not in the cache");
+        assert_eq!(
+            from_hub("someone/tiny", &sound, &cache, "0").json(),
+            expected
+        );
+    };
+    // Most of the time goes to waiting between attempts.
+    std::thread::scope(|scope| {
+        for fault in faults {
+            scope.spawn(move || check(fault));
+        }
+    });
+}
+
+#[test]
+fn a_file_that_keeps_breaking_off_is_put_together_and_its_hash_checked() {
+    let (model, cache) = (TinyModel::new(), TempDir::new().unwrap());
+    // The SHA-256 of a million times `a`, from FIPS 180.
+    const HASH: &str = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0";
+    const FILE: &str = "chat_template.jinja";
+    fs::write(model.file(FILE), "a".repeat(1_000_000)).unwrap();
+    let (sender, starts) = mpsc::channel();
+    let address = serve_with(model.path().into(), move |it| {
+        if it.is("HEAD", FILE) {
+            it.headers.insert("X-Linked-ETag", format!("\"{HASH}\""));
+        } else if it.is("GET", FILE) {
+            let start = it.header("range: bytes=");
+            let start = start.map_or(0, |it| it.trim_end_matches('-').parse().unwrap());
+            sender.send(start).unwrap();
+            it.status = 206;
+            it.headers
+                .insert("Content-Range", format!("bytes {start}-999999/1000000"));
+            it.headers
+                .insert("Content-Length", (1_000_000 - start).to_string());
+            it.body.truncate(200_000);
+        }
+    });
+    from_hub("someone/tiny", &address, &cache, "0").json();
+    assert_eq!(
+        Vec::from_iter(starts.try_iter()),
+        [0, 200_000, 400_000, 600_000, 800_000]
+    );
+    let blob = cache.path().join("models--someone--tiny/blobs").join(HASH);
+    assert_eq!(blob.metadata().unwrap().len(), 1_000_000);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_not_to_its_storage() {
+    let (model, cache) = (TinyModel::new(), TempDir::new().unwrap());
+    let (sender, seen) = mpsc::channel();
+    let storage = serve_with(model.path().into(), move |it| {
+        sender.send(it.header("authorization: ").is_some()).unwrap();
+    });
+    let storage = storage.replace("127.0.0.1", "localhost");
+    let hub = serve_with(model.path().into(), move |it| {
+        if it.header("authorization: ") != Some("bearer secret") {
+            it.status = 401;
+        } else if it.is("", WEIGHTS) {
+            it.status = 302;
+            it.headers
+                .insert("X-Linked-Size", it.body.len().to_string());
+            it.headers
+                .insert("Location", format!("{storage}/{WEIGHTS}"));
+            it.headers.insert("Content-Length", "0".into());
+            it.body.clear();
+        }
+    });
+    let mut command = from_hub("someone/tiny", &hub, &cache, "0");
+    command.assert_refused("set HF_TOKEN");
+    command
+        .env("NO_PROXY", "127.0.0.1,localhost")
+        .env("HF_TOKEN", "secret\n");
+    assert_eq!(command.json(), model.command(&GENERATE).json());
+    assert_eq!(Vec::from_iter(seen.try_iter()), [false]);
+}
+
+#[test]
+fn a_second_process_waits_for_the_file_that_the_first_is_fetching() {
+    let (model, cache) = (TinyModel::new(), TempDir::new().unwrap());
+    let (sender, requests) = mpsc::channel();
+    let address = serve_with(model.path().into(), move |it| {
+        if it.is("", WEIGHTS) {
+            sender.send(it.is("GET", WEIGHTS)).unwrap();
+        }
+    });
+    // The test plays the first process.
+    let locks = cache.path().join(".locks/models--someone--tiny");
+    fs::create_dir_all(&locks).unwrap();
+    let lock = fs::File::create(locks.join(format!("{WEIGHTS}.lock"))).unwrap();
+    lock.lock().unwrap();
+    let mut second = from_hub("someone/tiny", &address, &cache, "0");
+    let mut second = second
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    assert_eq!(requests.recv(), Ok(false));
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    let blob = cache
+        .path()
+        .join("models--someone--tiny/blobs")
+        .join(WEIGHTS);
+    fs::copy(model.file(WEIGHTS), blob).unwrap();
+    lock.unlock().unwrap();
+    assert!(second.wait().unwrap().success());
+    assert_eq!(requests.try_iter().count(), 0);
 }

@@ -42,7 +42,7 @@ fn every_token_but_the_first_of_each_window_is_scored() {
 #[test]
 fn too_little_text_or_too_much_context_is_refused() {
     let model = TinyModel::new();
-    perplexity(&model, "", "10").assert_refused("text.txt is empty or too short");
-    perplexity(&model, "x", "10").assert_refused("text.txt is empty or too short");
+    perplexity(&model, "", "10").assert_refused("text.txt: the text is empty or too short");
+    perplexity(&model, "x", "10").assert_refused("text.txt: the text is empty or too short");
     perplexity(&model, TEXT, "97").assert_refused("context of 96");
 }

@@ -1,14 +1,13 @@
 //! Image files to the bytes that Pillow reads from them.
 
 use std::io::Cursor;
+use std::panic::catch_unwind;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::codecs::png::PngDecoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, Limits, RgbImage};
 use libjpeg_turbo_rs::{Decoder, PixelFormat};
-
-use crate::guard::guarded;
 
 /// More than any camera makes.
 const MAX_PIXELS: u64 = 1 << 28;
@@ -17,7 +16,10 @@ const MAX_PIXELS: u64 = 1 << 28;
 pub(super) fn decode(bytes: &[u8]) -> Result<RgbImage> {
     tensorjack_files::refuse_lfs_pointer(bytes).map_err(anyhow::Error::msg)?;
     let (image, orientation) = match bytes {
-        [0xff, 0xd8, ..] => guarded(|| jpeg(bytes)).context("bad JPEG")?,
+        // The decoder panics on some malformed files.
+        [0xff, 0xd8, ..] => catch_unwind(|| jpeg(bytes))
+            .unwrap_or_else(|_| bail!("it is malformed"))
+            .context("bad JPEG")?,
         [0x89, b'P', b'N', b'G', ..] => png(bytes).context("bad PNG")?,
         _ => bail!("it is not a JPEG or a PNG"),
     };

@@ -12,7 +12,7 @@ use image::RgbImage;
 use resize::{Filter, resize_and_crop};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tensorjack::{Device, Tensor};
+use tensorjack::{CoreError, Device, Tensor};
 use tensorjack_files::read_json;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -20,21 +20,6 @@ const MAX_SIDE: u32 = 8192;
 
 /// From this size up, the ConvNeXt processor squeezes an image into the square and crops nothing.
 const UNCROPPED_SIDE: u32 = 384;
-
-/// The pixels of `image`, as `[1, 3, height, width]`, for the model in `folder`.
-pub fn load(image: &Path, folder: &Path, device: &Device) -> Result<Tensor> {
-    let config = folder.join("preprocessor_config.json");
-    let processor =
-        Processor::parse(&read_json(&config)?).with_context(|| config.display().to_string())?;
-    let decoded = read(image).with_context(|| format!("cannot read {}", image.display()))?;
-    let sized = processor.resize(decoded);
-    let shape = [1, 3, sized.height() as usize, sized.width() as usize];
-    Ok(Tensor::from_vec(
-        processor.normalize(&sized),
-        shape,
-        device,
-    )?)
-}
 
 fn read(path: &Path) -> Result<RgbImage> {
     let file = File::open(path)?;
@@ -46,8 +31,11 @@ fn read(path: &Path) -> Result<RgbImage> {
     decode::decode(&bytes)
 }
 
-/// The settings of a `ConvNextImageProcessor`, which is what ResNets come with.
-struct Processor {
+/// Prepares image files for a model, to the bit as `transformers` does with Pillow.
+///
+/// It takes the settings of a `ConvNextImageProcessor`, which is what ResNets come with.
+#[derive(Debug, Clone)]
+pub struct ImageProcessor {
     /// `None` leaves the size as it is.
     side: Option<u32>,
     crop_share: f64,
@@ -57,7 +45,24 @@ struct Processor {
     deviation: [f32; 3],
 }
 
-impl Processor {
+impl ImageProcessor {
+    /// Reads `preprocessor_config.json` in a model's folder.
+    pub fn load(folder: impl AsRef<Path>) -> tensorjack::Result<Self> {
+        let path = folder.as_ref().join("preprocessor_config.json");
+        Self::parse(&read_json(&path)?)
+            .map_err(|error| CoreError::invalid_config(format!("{}: {error:#}", path.display())))
+    }
+
+    /// The pixels of a JPEG or a PNG, as `[1, 3, height, width]`.
+    pub fn pixels(&self, image: impl AsRef<Path>, device: &Device) -> tensorjack::Result<Tensor> {
+        let path = image.as_ref();
+        let decoded = read(path)
+            .map_err(|error| CoreError::io(format!("cannot read {}: {error:#}", path.display())))?;
+        let sized = self.resize(decoded);
+        let shape = [1, 3, sized.height() as usize, sized.width() as usize];
+        Tensor::from_vec(self.normalize(&sized), shape, device)
+    }
+
     /// What a file leaves out has the value that `transformers` gives it.
     fn parse(json: &Value) -> Result<Self> {
         ensure!(json.is_object(), "expected a JSON object");

@@ -7,7 +7,7 @@ use image::{Rgb, RgbImage};
 
 const FRACTION_BITS: u32 = 22;
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub(super) enum Filter {
     Bilinear,
     Bicubic,

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tensorjack_nn::{Checkpoint, Llama, Module, Optimizer, save_safetensors};
+use tensorjack_nn::{CausalLm, Checkpoint, Optimizer, save_safetensors};
 
 pub const FILE: &str = "checkpoint.safetensors";
 
@@ -19,7 +19,7 @@ const OPTIMIZER: &str = "optimizer.";
 #[derive(Serialize, Deserialize)]
 pub struct Progress {
     version: u64,
-    /// Whatever changes the result, by the name of its flag.
+    /// Whatever changes the result, by name.
     settings: BTreeMap<String, Value>,
     /// How many examples have been used.
     pub position: u64,
@@ -37,7 +37,12 @@ impl Progress {
         }
     }
 
-    pub fn save(&self, path: &Path, model: &Llama, optimizer: &impl Optimizer) -> Result<()> {
+    pub fn save(
+        &self,
+        path: &Path,
+        model: &dyn CausalLm,
+        optimizer: &impl Optimizer,
+    ) -> Result<()> {
         let mut tensors: Vec<_> = optimizer
             .state()?
             .into_iter()
@@ -57,11 +62,13 @@ impl Progress {
         )?)
     }
 
-    /// Takes up the run in the file, which must have had the same settings.
+    /// Takes up the run in the file, which must have had the same settings. Errors put `prefix`
+    /// before their names.
     pub fn resume(
         &mut self,
         path: &Path,
-        model: &mut Llama,
+        prefix: &str,
+        model: &mut dyn CausalLm,
         optimizer: &mut impl Optimizer,
     ) -> Result<()> {
         let checkpoint = Checkpoint::open(path)?;
@@ -75,13 +82,17 @@ impl Progress {
             "it has version {version}, and this release reads version {VERSION}"
         );
         let mut saved: Self = serde_json::from_str(note)?;
-        // The first release always computed in f32, and did not say so.
-        saved.settings.entry("dtype".into()).or_insert("f32".into());
-        for (flag, now) in &self.settings {
-            match saved.settings.get(flag).unwrap_or(&Value::Null) {
+        if self.settings.contains_key("dtype") {
+            // The first release always computed in f32, and did not say so.
+            saved.settings.entry("dtype".into()).or_insert("f32".into());
+        }
+        for (name, now) in &self.settings {
+            match saved.settings.get(name).unwrap_or(&Value::Null) {
                 then if then == now => {}
-                _ if flag == "data" || flag == "model" => bail!("its run had another --{flag}"),
-                then => bail!("its run had --{flag} {then}, and this one has {now}"),
+                _ if name == "data" || name == "model" => {
+                    bail!("its run had another {prefix}{name}")
+                }
+                then => bail!("its run had {prefix}{name} {then}, and this one has {now}"),
             }
         }
 

@@ -1,24 +1,42 @@
 //! Training examples from plain text or JSON Lines.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::example::{Example, Tokens};
 use super::record::Record;
-use crate::output;
 use crate::tokenizer::Tokenizer;
 
-/// The contents of a data file, checked as far as they can be without a model.
-pub enum Data {
+/// Training data, checked as far as it can be without a model.
+pub struct Dataset {
+    path: PathBuf,
+    data: Data,
+}
+
+impl Dataset {
+    /// Reads plain text, or JSON Lines with `text`, `prompt` and `completion`, or `messages`.
+    pub fn read(path: impl Into<PathBuf>) -> crate::Result<Self> {
+        let path = path.into();
+        let data = Data::read(&path)?;
+        Ok(Self { path, data })
+    }
+
+    /// Examples of up to `context` tokens. What is longer is cut into several, so nothing is lost.
+    pub(super) fn examples(&self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<Example>> {
+        self.data.examples(&self.path, tokenizer, context)
+    }
+}
+
+enum Data {
     Text(String),
     /// Each with the number of its line.
     Records(Vec<(usize, Record)>),
 }
 
 impl Data {
-    pub fn read(path: &Path) -> Result<Self> {
-        let text = tensorjack_nn::read_text(path)?;
+    fn read(path: &Path) -> Result<Self> {
+        let text = tensorjack_files::read_text(path)?;
         let lines = (1..)
             .zip(text.split('\n'))
             .filter(|(_, line)| !line.trim().is_empty());
@@ -48,13 +66,7 @@ impl Data {
         Ok(Self::Records(records.collect::<Result<_>>()?))
     }
 
-    /// Examples of up to `context` tokens. What is longer is cut into several, so nothing is lost.
-    pub fn examples(
-        &self,
-        path: &Path,
-        tokenizer: &Tokenizer,
-        context: usize,
-    ) -> Result<Vec<Example>> {
+    fn examples(&self, path: &Path, tokenizer: &Tokenizer, context: usize) -> Result<Vec<Example>> {
         let mut examples = Vec::new();
         match self {
             Self::Text(text) => {
@@ -102,7 +114,7 @@ impl Data {
                 );
                 warn_of("records with an empty `text` are skipped", &empty_lines);
                 warn_of(
-                    "records longer than --context are cut into pieces",
+                    "records longer than the context are cut into pieces",
                     &long_lines,
                 );
             }
@@ -113,10 +125,7 @@ impl Data {
 
 fn warn_of(what: &str, lines: &[usize]) {
     if let Some(first) = lines.first() {
-        output::note(format_args!(
-            "warning: {what}: {}, the first on line {first}",
-            lines.len()
-        ));
+        tracing::warn!("{what}: {}, the first on line {first}", lines.len());
     }
 }
 

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use tensorjack::Tensor;
-use tensorjack_nn::Llama;
+use tensorjack_nn::CausalLm;
 
-use crate::model::upload_ids;
+use crate::ids::upload_ids;
 
 /// A run of tokens that the model reads at once.
 pub struct Example {
@@ -54,7 +54,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(examples: &[&Example], model: &Llama) -> Result<Self> {
+    pub fn new(examples: &[&Example], model: &dyn CausalLm) -> Result<Self> {
         let width = examples
             .iter()
             .map(|example| example.ids.len())

@@ -1,21 +1,21 @@
 //! One GGUF model out of the many in a repository, picked as in `OWNER/NAME:Q4_K_M`.
 
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tensorjack_nn::gguf::part_paths;
 
-use super::{cached_snapshot, download_file, explained, repository, require_network};
+use super::repository::Repository;
 
-/// The file, or the first of the files, that `tag` picks. If they are in the cache, it needs no network.
-pub fn fetch(name: &str, tag: &str) -> Result<PathBuf> {
+/// The file, or the first of the files, that `tag` picks.
+pub(super) fn fetch(repository: &Repository<'_>, tag: &str) -> Result<PathBuf> {
+    let name = repository.name;
     ensure!(
         !tag.is_empty(),
         "{name}: needs a type after the colon, as in {name}:Q4_K_M"
     );
-    let cache = hf_hub::resolve_cache_dir();
-    if let Some(folder) = cached_snapshot(&cache, name)
+    if let Some(folder) = repository.cached_snapshot()
         && let Ok(first) = pick(files_under(&folder, Path::new("")), tag)
         && part_paths(folder.join(&first))
             .iter()
@@ -23,8 +23,8 @@ pub fn fetch(name: &str, tag: &str) -> Result<PathBuf> {
     {
         return Ok(folder.join(first));
     }
-    require_network(&format!("{name}:{tag}"), &cache)?;
-    download(name, tag)
+    repository.require_network(&format!("{name}:{tag}"))?;
+    download(repository, tag)
         .with_context(|| format!("{name}:{tag} is not in the cache, and cannot be downloaded"))
 }
 
@@ -90,31 +90,16 @@ fn pick(files: Vec<PathBuf>, tag: &str) -> Result<PathBuf> {
     }
 }
 
-fn download(name: &str, tag: &str) -> Result<PathBuf> {
-    let repository = repository(name)?;
-    let info = repository
-        .info()
-        .send()
-        .map_err(|error| explained(error, "its list of files"))?;
-    let files = info.siblings.into_iter().flatten();
-    let file = pick(files.map(|file| file.rfilename.into()).collect(), tag)?;
-    // The name becomes a path in the cache, so it must not lead out of it.
-    let plain = file
-        .components()
-        .all(|part| matches!(part, Component::Normal(_)));
-    ensure!(plain, "{} is not a plain file name", file.display());
-    let get = |revision: &str, file: &Path| {
+fn download(repository: &Repository<'_>, tag: &str) -> Result<PathBuf> {
+    let get = |file: &Path| {
         let name = hub_name(file);
-        download_file(&repository, revision, &name)?.with_context(|| format!("{name} is missing"))
+        let path = repository.download(&name)?;
+        path.with_context(|| format!("{name} is missing"))
     };
-    let first = get("main", &file)?;
-    // Every part comes from one commit, even if the model changes meanwhile.
-    let snapshot = first.ancestors().nth(file.components().count());
-    let commit = snapshot
-        .and_then(Path::file_name)
-        .context("the cache has no folder for it")?;
+    let file = pick(repository.list()?, tag)?;
+    let first = get(&file)?;
     for part in &part_paths(&file)[1..] {
-        get(&commit.to_string_lossy(), part)?;
+        get(part)?;
     }
     Ok(first)
 }

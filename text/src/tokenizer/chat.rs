@@ -4,11 +4,31 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use minijinja::{Environment, Error, ErrorKind, context};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tensorjack_files::read_json;
-use tensorjack_nn::read_text;
+use tensorjack_files::{read_json, read_text};
 
 use super::{Tokenizer, is_listed};
+
+/// One turn of a conversation.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// Usually `system`, `user` or `assistant`.
+    pub role: String,
+    /// What is said.
+    pub content: String,
+}
+
+impl Message {
+    /// A turn in which `role` says `content`.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self {
+            role: role.into(),
+            content: content.into(),
+        }
+    }
+}
 
 /// The template, from wherever a release of `transformers` has put it.
 pub(super) fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
@@ -35,10 +55,15 @@ pub(super) fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<O
 }
 
 impl Tokenizer {
-    /// Lays out `messages`, objects with a `role` and `content`, by the model's chat template.
+    /// Lays out `messages` by the model's chat template. Each is a [`Message`], or any other
+    /// object that the template takes.
     ///
     /// The text has its special tokens already, so encode it without adding any.
-    pub fn chat(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
+    pub fn chat(
+        &self,
+        messages: &[impl Serialize],
+        add_generation_prompt: bool,
+    ) -> crate::Result<String> {
         let template = self
             .chat_template
             .as_deref()
@@ -63,11 +88,12 @@ impl Tokenizer {
             text_of(self.begin_token),
             text_of(self.end_tokens.first().copied()),
         );
-        jinja
+        let messages = serde_json::to_value(messages).context("a message is not JSON")?;
+        Ok(jinja
             .render_str(
                 &template,
                 context! { messages, add_generation_prompt, bos_token, eos_token },
             )
-            .context("the model's chat template failed")
+            .context("the model's chat template failed")?)
     }
 }

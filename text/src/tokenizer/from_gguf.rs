@@ -21,9 +21,10 @@ const TURN_ENDS: [&str; 5] = [
 
 impl Tokenizer {
     /// Reads a byte-level BPE or a SentencePiece tokenizer from a GGUF file.
-    pub fn from_gguf(path: &Path) -> Result<Self> {
-        let metadata = gguf::read_metadata(path)?;
-        build(&metadata).with_context(|| format!("cannot read the tokenizer in {}", path.display()))
+    pub fn from_gguf(path: impl AsRef<Path>) -> crate::Result<Self> {
+        let path = path.as_ref();
+        let built = build(&gguf::read_metadata(path)?);
+        Ok(built.with_context(|| format!("cannot read the tokenizer in {}", path.display()))?)
     }
 }
 

@@ -7,15 +7,18 @@ mod splitting;
 mod stream;
 mod to_gguf;
 
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+pub use chat::Message;
 use serde::Deserialize;
 use serde_json::Value;
-pub use stream::TextStream;
+pub(crate) use stream::TextStream;
 use tensorjack_files::read_json;
 
-use crate::guard::guarded;
+use crate::Error;
 
 /// GGUF's kinds of token.
 mod kind {
@@ -41,7 +44,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Reads `tokenizer.json`, and what the folder's other files say of special tokens and chats.
-    pub fn from_folder(folder: &Path) -> Result<Self> {
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self, Error> {
+        let folder = folder.as_ref();
         let path = folder.join("tokenizer.json");
         let inner = parse(&read_json(&path)?)
             .with_context(|| format!("{} is not a valid tokenizer", path.display()))?;
@@ -76,7 +80,7 @@ impl Tokenizer {
     }
 
     /// The ids of `text`. With `add_special`, they are framed as the model expects a text to be.
-    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
         let encoding = guarded(|| self.inner.encode_fast(text, add_special));
         Ok(encoding
             .context("the model's tokenizer failed on the text")?
@@ -85,12 +89,13 @@ impl Tokenizer {
     }
 
     /// The text of `ids`, without special tokens.
-    pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        guarded(|| self.inner.decode(ids, true)).context("the model's tokenizer failed to decode")
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        let text = guarded(|| self.inner.decode(ids, true));
+        Ok(text.context("the model's tokenizer failed to decode")?)
     }
 
     /// The token that [`encode`](Self::encode) puts before every text, if it puts one.
-    pub fn added_begin_token(&self) -> Result<Option<u32>> {
+    pub(crate) fn added_begin_token(&self) -> Result<Option<u32>> {
         let (framed, bare) = (self.encode("a", true)?, self.encode("a", false)?);
         Ok(framed
             .first()
@@ -110,6 +115,17 @@ impl Tokenizer {
     /// The tokens that end a generation. The first is the one that ends a text or a turn.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
+    }
+}
+
+/// What `call` gives, with a panic as an error: the library panics on some malformed files.
+fn guarded<T, E: Display>(call: impl FnOnce() -> Result<T, E>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(|error| anyhow!("{error:#}")),
+        Err(panic) => match panic.downcast_ref::<String>() {
+            Some(message) => bail!("it is malformed: {message}"),
+            None => bail!("it is malformed"),
+        },
     }
 }
 

@@ -10,7 +10,7 @@ const MARGIN_BYTES: usize = 256;
 
 impl Tokenizer {
     /// The ids of `text`, with no special tokens added.
-    pub fn encode_long(&self, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode_long(&self, text: &str) -> Result<Vec<u32>> {
         // Each piece follows a margin whose ids are dropped, since a text's start may be marked.
         let (mut ids, mut start, mut dropped) = (Vec::new(), 0, 0);
         let mut cut = 0;

@@ -43,7 +43,7 @@ impl<'a> TextStream<'a> {
             .strip_prefix(&self.tokenizer.decode(before)?)
         {
             Some(text) => Ok(text.into()),
-            None => self.tokenizer.decode(after),
+            None => Ok(self.tokenizer.decode(after)?),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{SPACE, Tokenizer, kind};
 impl Tokenizer {
     /// The `tokenizer.*` keys for a model with `vocab_size` ids. Fails if llama.cpp would cut text
     /// up otherwise than this tokenizer does.
-    pub fn to_gguf(&self, vocab_size: usize) -> Result<Metadata> {
+    pub(crate) fn to_gguf(&self, vocab_size: usize) -> Result<Metadata> {
         let json = serde_json::to_value(&self.inner)?;
         let model = &json["model"];
         ensure!(

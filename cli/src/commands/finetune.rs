@@ -1,14 +1,17 @@
-//! The flags of `finetune`.
+//! `tensorjack finetune`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
-use serde_json::{Value, json};
-use tensorjack_nn::{LoraConfig, Schedule};
+use serde_json::json;
+use tensorjack::op::Activations;
+use tensorjack_nn::{LoraConfig, load_lora};
+use tensorjack_text::{Dataset, Finetune, FinetuneOptions};
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
+use crate::{Outcome, output};
 
 /// What `--targets all-linear` stands for. As in PEFT, the output layer is left out.
 const ALL_LINEAR: [&str; 7] = [
@@ -26,15 +29,15 @@ const ALL_LINEAR: [&str; 7] = [
 pub struct Args {
     /// Plain text, or JSON Lines with `text`, `prompt` and `completion`, or `messages`
     #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
+    data: PathBuf,
     /// The folder for the adapter and the checkpoint
     #[arg(long, value_name = "DIR")]
-    pub out: PathBuf,
+    out: PathBuf,
     #[command(flatten)]
-    pub model: ModelArgs,
+    model: ModelArgs,
     /// Optimizer steps in the whole run
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = count(u32::MAX))]
-    pub steps: usize,
+    steps: usize,
     /// The learning rate of AdamW
     #[arg(long, value_name = "X", default_value_t = 5e-4, value_parser = amount)]
     lr: f64,
@@ -46,19 +49,19 @@ pub struct Args {
     cosine: bool,
     /// AdamW's weight decay
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = amount)]
-    pub weight_decay: f64,
+    weight_decay: f64,
     /// The largest norm of a step's gradients; 0 for no limit
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = amount)]
-    pub clip: f64,
+    clip: f64,
     /// The most tokens in an example [default: 256, or the model's context if that is less]
     #[arg(long, value_name = "N", value_parser = count(u32::MAX))]
-    pub context: Option<usize>,
+    context: Option<usize>,
     /// Examples in a batch
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 12))]
-    pub batch_size: usize,
+    batch_size: usize,
     /// Batches in a step, which take no more memory than one
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 12))]
-    pub accumulate: usize,
+    accumulate: usize,
     /// The rank of the adapter
     #[arg(long, value_name = "R", default_value_t = 8, value_parser = count(u32::MAX))]
     rank: usize,
@@ -78,27 +81,27 @@ pub struct Args {
     targets: Vec<String>,
     /// Start from this PEFT adapter, and not from a new one
     #[arg(long, value_name = "DIR", conflicts_with_all = ["rank", "alpha", "dropout", "targets"])]
-    pub adapter: Option<PathBuf>,
+    adapter: Option<PathBuf>,
     /// Seeds the new adapter, the order of examples and dropout
     #[arg(long, value_name = "S", default_value_t = 0)]
-    pub seed: u64,
+    seed: u64,
     /// Take the examples in the file's order
     #[arg(long)]
-    pub no_shuffle: bool,
+    no_shuffle: bool,
     /// Steps between checkpoints
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(u32::MAX))]
-    pub save_every: usize,
+    save_every: usize,
     /// Go on from the checkpoint in the folder, if it has one
     #[arg(long)]
-    pub resume: bool,
+    resume: bool,
     /// Replace an adapter or a checkpoint that is in the folder
     #[arg(long, conflicts_with = "resume")]
-    pub overwrite: bool,
+    overwrite: bool,
     #[command(flatten)]
-    pub backend: BackendArg,
+    backend: BackendArg,
     /// Print one JSON object
     #[arg(long)]
-    pub json: bool,
+    json: bool,
 }
 
 fn count(most: u32) -> RangedU64ValueParser<usize> {
@@ -114,55 +117,102 @@ fn amount(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Args {
-    pub fn lora(&self) -> LoraConfig {
+    fn lora(&self) -> LoraConfig {
         let targets = self.targets.iter().flat_map(|target| match target.trim() {
             "all-linear" => ALL_LINEAR.to_vec(),
             name => vec![name],
         });
         LoraConfig::new(self.rank)
-            .with_alpha(self.alpha())
+            .with_alpha(self.alpha.unwrap_or(2.0 * self.rank as f64))
             .with_dropout(self.dropout)
             .with_targets(targets)
     }
 
-    fn alpha(&self) -> f64 {
-        self.alpha.unwrap_or(2.0 * self.rank as f64)
-    }
-
-    pub fn schedule(&self) -> Schedule {
-        let schedule = Schedule::new(self.lr).with_warmup(self.warmup);
-        if self.cosine {
-            schedule.with_cosine_decay(self.steps)
-        } else {
-            schedule
-        }
-    }
-
-    /// The flags that a resumed run must repeat. Without `--cosine` it may go on for more steps.
-    pub fn settings(&self, context: usize) -> BTreeMap<String, Value> {
+    fn options(&self) -> FinetuneOptions {
+        let mut options = FinetuneOptions::new(&self.out);
+        options.base_model = self.model.model.to_string_lossy().into();
+        options.name_prefix = "--";
+        options.steps = self.steps;
+        options.lr = self.lr;
+        options.warmup = self.warmup;
+        options.cosine = self.cosine;
+        options.weight_decay = self.weight_decay;
+        options.clip = self.clip;
+        options.context = self.context;
+        options.batch_size = self.batch_size;
+        options.accumulate = self.accumulate;
+        options.seed = self.seed;
+        options.no_shuffle = self.no_shuffle;
+        options.save_every = self.save_every;
+        options.resume = self.resume;
+        options.overwrite = self.overwrite;
         let settings = [
             ("weights", json!(self.model.weights.to_string())),
             ("dtype", json!(self.model.dtype.name())),
-            ("lr", json!(self.lr)),
-            ("warmup", json!(self.warmup)),
-            ("cosine", json!(self.cosine)),
-            ("steps", json!(self.cosine.then_some(self.steps))),
-            ("weight-decay", json!(self.weight_decay)),
-            ("clip", json!(self.clip)),
-            ("context", json!(context)),
-            ("batch-size", json!(self.batch_size)),
-            ("accumulate", json!(self.accumulate)),
             ("rank", json!(self.rank)),
             ("alpha", json!(self.alpha)),
             ("dropout", json!(self.dropout)),
             ("targets", json!(self.targets.join(","))),
             ("adapter", json!(self.adapter.is_some())),
-            ("seed", json!(self.seed)),
-            ("no-shuffle", json!(self.no_shuffle)),
         ];
-        settings
-            .into_iter()
-            .map(|(flag, value)| (flag.into(), value))
-            .collect()
+        options.other_settings = settings.map(|(flag, value)| (flag.into(), value)).into();
+        options
     }
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let (data, options) = (Dataset::read(&args.data)?, args.options());
+    options.check()?;
+    let device = args.backend.open()?;
+    let files = args.model.fetch()?;
+    let tokenizer = files.tokenizer()?;
+    let mut model = args.model.load(&files, Activations::Exact, &device)?;
+    match &args.adapter {
+        Some(folder) => load_lora(&mut model, folder)?,
+        None => args.lora().attach(&mut model, args.seed)?,
+    }
+    let finetune = Finetune::new(&mut model, &tokenizer, &data, options)?;
+    let (done, steps, out) = (
+        finetune.resumed_losses().len(),
+        args.steps,
+        args.out.display(),
+    );
+    if done > 0 {
+        output::note(format_args!("resuming after step {done}"));
+    } else if args.resume {
+        output::note(format_args!(
+            "{out} has no checkpoint, so the run starts at step 1"
+        ));
+    }
+
+    let bar = output::progress(steps as u64, "{wide_bar} step {pos}/{len} {eta} {msg}")
+        .with_position(done as u64);
+    let mut step_seconds = Vec::new();
+    let losses = finetune.run(|step| {
+        step_seconds.push(step.seconds);
+        bar.set_message(format!("loss {:.4}", step.loss));
+        bar.inc(1);
+        if bar.is_hidden() {
+            output::note(format_args!(
+                "step {}/{steps} loss {:.4}",
+                step.number, step.loss
+            ));
+        }
+    })?;
+    drop(bar);
+
+    if args.json {
+        output::json(&json!({
+            "losses": losses,
+            "step_seconds": step_seconds,
+            "adapter": out.to_string(),
+            "backend": device.to_string(),
+        }))?;
+    } else if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
+        output::line(format_args!(
+            "loss {first:.4} at step 1 and {last:.4} at step {}; the adapter is in {out}",
+            losses.len()
+        ))?;
+    }
+    Ok(Outcome::Success)
 }

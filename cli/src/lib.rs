@@ -1,0 +1,54 @@
+//! The `tensorjack` command, for every backend that a program links.
+//!
+//! ```no_run
+//! // use your_backend as _;
+//!
+//! fn main() -> std::process::ExitCode {
+//!     tensorjack_cli::main()
+//! }
+//! ```
+//!
+//! The features `cpu`, `wgpu` and `cuda` link our own. `shadow` compares with `cpu` by default.
+
+mod backend;
+mod commands;
+mod destination;
+mod model;
+mod output;
+mod workload;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs models and checks backends on tensorjack.
+#[derive(Parser)]
+#[command(name = "tensorjack", version, after_help = EXIT_STATUSES)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+const EXIT_STATUSES: &str = "Exit status: 0 success; 1 a check found a difference; \
+    2 bad usage, bad input or a missing device.";
+
+/// How a command that ran to its end came out. An error is exit status 2.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Success = 0,
+    /// The check ran and found a difference.
+    Different = 1,
+}
+
+/// Runs the command that the process's arguments name, and gives its exit status.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    output::start_logging();
+    match cli.command.run() {
+        Ok(outcome) => ExitCode::from(outcome as u8),
+        Err(error) => {
+            output::note(format_args!("error: {}", output::explain(&error)));
+            ExitCode::from(2)
+        }
+    }
+}
