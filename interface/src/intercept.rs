@@ -25,8 +25,8 @@ use core::any::Any;
 use core::ptr::addr_eq;
 
 use crate::error::require;
-use crate::op::Op;
-use crate::{Device, Result, Spec, Tensor, decompose, dispatch};
+use crate::op::{Op, rules};
+use crate::{Device, Result, Spec, Tensor, dispatch};
 
 /// Sees each op on the tensors that carry it, after validation and before decomposition.
 ///
@@ -115,7 +115,7 @@ impl<'a> Call<'a> {
         for input in &mut inputs {
             input.device.chain = chain.clone();
         }
-        decompose::run(self.op, &device, &inputs, self.outputs)
+        rules::decompose(self.op, &device, &inputs, self.outputs)
     }
 
     /// Hands the call to the last interceptor in its chain, or with none left, to the backend.

@@ -35,14 +35,12 @@ pub mod op;
 pub mod quant;
 
 mod config;
-mod decompose;
 mod device;
 mod dims;
 mod dispatch;
 mod dtype;
 mod error;
 mod host;
-mod infer;
 mod layout;
 mod one_or_more;
 mod scalar;
@@ -56,11 +54,14 @@ pub use dtype::DType;
 pub use error::{Cause, CoreError, Result};
 pub use host::{Element, HostBytes};
 pub use layout::Layout;
+pub use op::product::Weight;
+pub use op::transformer::AttentionOptions;
+pub use op::vision::{ConvOptions, PoolOptions};
 pub use quant::{Dequantize, Quantize};
 pub use scalar::Scalar;
 pub use select::{BackendStatus, DeviceConfig, backends, get_device, register, warn_if_cpu};
 pub use shape::{Dim, MAX_ELEMENTS, MAX_RANK, Spec};
-pub use tensor::{Argument, AttentionOptions, ConvOptions, PoolOptions, Tensor, Weight};
+pub use tensor::{Argument, Tensor};
 
 /// For [`register_backend!`] alone.
 #[doc(hidden)]

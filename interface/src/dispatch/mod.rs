@@ -7,16 +7,16 @@ mod kernel;
 use alloc::format;
 use alloc::vec::Vec;
 
+use broadcast::broadcast_operands;
+use kernel::{adopt, route, run_native};
 use smallvec::SmallVec;
 
 use crate::backend::{Buffer, Operand, Support};
 use crate::error::require;
 use crate::one_or_more::OneOrMore;
-use crate::op::{BinaryOp, Op, Primitive, ReduceOp, ViewOp};
+use crate::op::{BinaryOp, Op, Primitive, ReduceOp, ViewOp, rules};
 use crate::shape::same_shape;
-use crate::{CoreError, Device, Result, Spec, Tensor, decompose, infer, intercept};
-use broadcast::broadcast_operands;
-use kernel::{adopt, route, run_native};
+use crate::{CoreError, Device, Result, Spec, Tensor, intercept};
 
 pub(crate) type Results = OneOrMore<Tensor>;
 type Operands = SmallVec<[Operand; 3]>;
@@ -50,7 +50,7 @@ pub(crate) fn run_binary(binary: BinaryOp, a: &Tensor, b: &Tensor) -> Result<Ten
         && layout.numel() > 0
         && same_shape(a.shape(), b.shape())
         && a.dtype() == b.dtype()
-        && infer::takes_pair_of(binary, a.dtype())
+        && rules::takes_pair_of(binary, a.dtype())
         && matches!(check_devices(op, device, [a, b].into_iter()), Ok(false));
     if !is_plain {
         return run(op, device, &[a, b]).map(Results::into_first);
@@ -76,14 +76,14 @@ pub(crate) fn run_lent(op: &Op, device: &Device, inputs: &mut [Tensor]) -> Resul
 }
 
 fn run_intercepted(op: &Op, device: &Device, inputs: &mut [Tensor]) -> Result<Results> {
-    let outputs = lend(inputs, |operands| infer::outputs(op, operands))?;
+    let outputs = lend(inputs, |operands| rules::outputs(op, operands))?;
     intercept::run(op, device, inputs, &outputs).map(Results::More)
 }
 
 #[inline]
 fn run_plain(op: &Op, device: &Device, operands: &mut [Operand]) -> Result<Results> {
     // Matched by reference, so that the specs are not moved.
-    match &infer::outputs(op, operands) {
+    match &rules::outputs(op, operands) {
         Ok(outputs) => execute(op, device, operands, outputs),
         Err(error) => Err(error.clone()),
     }
@@ -210,9 +210,8 @@ fn execute_without_kernel(
         Op::Primitive(primitive) => {
             run_on_empty(primitive, &inputs[0], &outputs[0]).map(Results::One)
         }
-        _ => {
-            decompose::run(op, &device.without_interceptors(), &inputs, outputs).map(Results::More)
-        }
+        _ => rules::decompose(op, &device.without_interceptors(), &inputs, outputs)
+            .map(Results::More),
     }
 }
 

@@ -3,26 +3,48 @@
 //! [`Tensor`](crate::Tensor) methods resolve negative dims and defaults, then build an [`Op`].
 //! A released variant never gains a field, since an older backend would ignore it: a new meaning
 //! comes as a new variant, with a decomposition.
+//!
+//! Operands are listed in parentheses, with `?` on those that may be left out. Each op means what
+//! the method of its name means. A backend gets no empty operand. Those of elementwise ops, the
+//! tables of `Rope` and the mask of `Attention` are already broadcast; weights, biases and
+//! statistics keep their own shape.
 
+// A family's file has its ops' attributes, names, shape rules, decompositions and methods.
+mod attention_backward;
 mod backward;
-mod composite;
+mod blocks;
+mod check;
+mod copy;
+mod create;
 mod custom;
-mod name;
+mod elementwise;
+mod index;
 mod primitive;
+pub(crate) mod product;
+mod quantized;
+mod reduction;
+pub(crate) mod rules;
+mod steps;
+pub(crate) mod transformer;
 mod view;
+pub(crate) mod vision;
 
 pub use backward::BackwardOp;
-pub use composite::{
-    Activations, CopyOp, CreateOp, ElementwiseOp, IndexOp, ProductOp, QuantizedOp, Reduction,
-    ReductionOp, TransformerOp, VisionOp, Window,
-};
+pub use copy::CopyOp;
+pub use create::CreateOp;
 pub use custom::{Attribute, CustomCall, CustomOp};
+pub use elementwise::ElementwiseOp;
+pub use index::IndexOp;
 pub use primitive::{
     BinaryOp, CompareOp, Extreme, Precision, Primitive, ReduceOp, ScatterMode, UnaryOp,
 };
-pub use view::ViewOp;
-
+pub use product::ProductOp;
+pub use quantized::{Activations, QuantizedOp};
+pub use reduction::{Reduction, ReductionOp};
 use serde::{Deserialize, Serialize};
+pub use transformer::TransformerOp;
+pub use view::ViewOp;
+pub use vision::{VisionOp, Window};
 
 /// One operation, with its attributes and without its operands.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -39,6 +39,8 @@ macro_rules! unary {
     )*};
 }
 
+pub(crate) use unary;
+
 macro_rules! rounding {
     ($($(#[$doc:meta])+ $name:ident => $op:ident;)*) => {$(
         $(#[$doc])+
@@ -51,11 +53,13 @@ macro_rules! rounding {
 macro_rules! binary {
     ($via:ident -> $output:ty, $this:ty: $($(#[$doc:meta])+ $name:ident => $op:expr;)*) => {$(
         $(#[$doc])+
-        pub fn $name<'a>(self: $this, other: impl Into<Argument<'a>>) -> Result<$output> {
+        pub fn $name<'a>(self: $this, other: impl Into<$crate::Argument<'a>>) -> Result<$output> {
             self.$via($op, other.into())
         }
     )*};
 }
+
+pub(crate) use binary;
 
 /// Functions of one element.
 impl Tensor {
@@ -64,14 +68,8 @@ impl Tensor {
         neg => Primitive::Unary(UnaryOp::Neg);
         /// The magnitude.
         abs => Primitive::Unary(UnaryOp::Abs);
-        /// -1, 0 or 1, and NaN for NaN.
-        sign => ElementwiseOp::Sign;
-        /// `1 / x`.
-        reciprocal => ElementwiseOp::Reciprocal;
         /// The square root.
         sqrt => Primitive::Unary(UnaryOp::Sqrt);
-        /// `1 / sqrt(x)`.
-        rsqrt => ElementwiseOp::Rsqrt;
         /// `e` to the power `x`.
         exp => Primitive::Unary(UnaryOp::Exp);
         /// `exp(x) - 1`, accurate near 0.
@@ -88,24 +86,6 @@ impl Tensor {
         tanh => Primitive::Unary(UnaryOp::Tanh);
         /// The error function.
         erf => Primitive::Unary(UnaryOp::Erf);
-        /// Whether each element is NaN.
-        isnan => ElementwiseOp::IsNan;
-        /// Whether each element is infinite.
-        isinf => ElementwiseOp::IsInf;
-        /// Flips every bit of an integer or a bool.
-        bitwise_not => ElementwiseOp::BitwiseNot;
-        /// `maximum(x, 0)`.
-        relu => ElementwiseOp::Relu;
-        /// `1 / (1 + exp(-x))`.
-        sigmoid => ElementwiseOp::Sigmoid;
-        /// `x * sigmoid(x)`.
-        silu => ElementwiseOp::Silu;
-        /// `log(1 + exp(x))`, and `x` itself above 20.
-        softplus => ElementwiseOp::Softplus;
-        /// `x` times the standard normal distribution function at `x`.
-        gelu => ElementwiseOp::Gelu;
-        /// PyTorch's `gelu(approximate="tanh")`.
-        gelu_tanh => ElementwiseOp::GeluTanh;
     }
 
     rounding! {
@@ -122,39 +102,6 @@ impl Tensor {
     /// Whether each element is zero.
     pub fn logical_not(&self) -> Result<Self> {
         self.cast(DType::Bool)?.bitwise_not()
-    }
-
-    /// Limits each element to `min..=max`. NaN stays NaN.
-    pub fn clamp(&self, min: impl Into<Scalar>, max: impl Into<Scalar>) -> Result<Self> {
-        self.run(
-            ElementwiseOp::Clamp {
-                min: Some(min.into()),
-                max: Some(max.into()),
-            },
-            &[],
-        )
-    }
-
-    /// Raises each element to at least `min`. NaN stays NaN.
-    pub fn clamp_min(&self, min: impl Into<Scalar>) -> Result<Self> {
-        self.run(
-            ElementwiseOp::Clamp {
-                min: Some(min.into()),
-                max: None,
-            },
-            &[],
-        )
-    }
-
-    /// Lowers each element to at most `max`. NaN stays NaN.
-    pub fn clamp_max(&self, max: impl Into<Scalar>) -> Result<Self> {
-        self.run(
-            ElementwiseOp::Clamp {
-                min: None,
-                max: Some(max.into()),
-            },
-            &[],
-        )
     }
 }
 
@@ -190,10 +137,6 @@ impl Tensor {
     }
 
     binary! { with_tensor -> Self, &Self:
-        /// `a / b`, rounded down. Integers give 0 for a zero divisor.
-        floor_divide => ElementwiseOp::FloorDivide;
-        /// The remainder with the sign of `b`. Integers give 0 for a zero divisor.
-        remainder => ElementwiseOp::Remainder;
         /// `a == b`, as bool.
         eq => Primitive::Compare(CompareOp::Eq);
         /// `a != b`, as bool.
@@ -281,7 +224,7 @@ impl Tensor {
     }
 
     /// Runs an op that has no form for a number.
-    fn with_tensor(&self, op: impl Into<Op>, other: Argument<'_>) -> Result<Self> {
+    pub(crate) fn with_tensor(&self, op: impl Into<Op>, other: Argument<'_>) -> Result<Self> {
         let op = op.into();
         match other {
             Argument::Tensor(other) => self.run(op, &[other]),

@@ -1,25 +1,15 @@
-//! The tensor handle. Its ops are in the files beside this one, a family in each.
+//! The tensor handle. Most of its ops are in `op`, each beside its rules.
 
-mod copy;
-mod create;
 mod elementwise;
-mod index;
 mod operators;
 mod print;
-mod product;
-mod reduce;
-mod transformer;
 mod view;
-mod vision;
-
-pub use elementwise::Argument;
-pub use product::Weight;
-pub use transformer::AttentionOptions;
-pub use vision::{ConvOptions, PoolOptions};
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+pub use elementwise::Argument;
+pub(crate) use elementwise::{binary, unary};
 use smallvec::SmallVec;
 
 use crate::backend::{Buffer, Operand};

@@ -246,7 +246,7 @@ impl Tensor {
     }
 
     /// Resolves a dim, and a position along it that may count from the end.
-    pub(super) fn resolve_start(
+    pub(crate) fn resolve_start(
         &self,
         op: &str,
         dim: impl Dim,
@@ -263,7 +263,7 @@ impl Tensor {
     }
 
     /// Runs `op` along a resolved dim. A rank-0 tensor counts as having one dim of size 1.
-    pub(super) fn along(
+    pub(crate) fn along(
         &self,
         name: &str,
         dim: impl Dim,
@@ -278,7 +278,7 @@ impl Tensor {
     }
 
     /// Resolves dims and puts them in order. A rank-0 tensor takes dim 0 and has nothing there.
-    pub(super) fn resolve_dims<D: Dim>(&self, op: &str, dims: &[D]) -> Result<Vec<usize>> {
+    pub(crate) fn resolve_dims<D: Dim>(&self, op: &str, dims: &[D]) -> Result<Vec<usize>> {
         let dims = dims
             .iter()
             .map(|&dim| resolve_dim(op, dim, self.rank().max(1)));

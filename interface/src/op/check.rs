@@ -1,64 +1,20 @@
-//! The shape and dtype rules of every op. A call that passes them is safe to hand to a backend.
-
-mod backward;
-mod composite;
-mod primitive;
-mod transformer;
-mod view;
-pub(crate) mod vision;
+//! The checks that shape rules share.
 
 use alloc::format;
-use alloc::vec::Vec;
 
 use crate::backend::Operand;
 use crate::error::require;
 use crate::one_or_more::OneOrMore;
-use crate::op::{BinaryOp, Op};
-use crate::shape::checked_numel;
 use crate::{CoreError, DType, Result, Spec};
 
 pub(crate) type Specs = OneOrMore<Spec>;
 
-/// Checks a call and gives the shape and dtype of each result.
-pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
-    let check = Check {
-        op: op.name(),
-        inputs,
-    };
-    let outputs = match op {
-        Op::Primitive(op) => primitive::infer(op, check)?,
-        Op::View(op) => one(view::infer(op, check)?),
-        Op::ToDevice => one(check.operands::<1>()?[0].spec()),
-        Op::Create(op) => one(composite::create(op, check)?),
-        Op::Copy(op) => one(composite::copy(op, check)?),
-        Op::Elementwise(op) => one(composite::elementwise(op, check)?),
-        Op::Reduction(op) => composite::reduction(op, check)?,
-        Op::Index(op) => one(composite::index(op, check)?),
-        Op::Product(op) => one(composite::product(op, check)?),
-        Op::Transformer(op) => one(transformer::infer(op, check)?),
-        Op::Vision(op) => one(vision::infer(op, check)?),
-        Op::Quantized(op) => one(composite::quantized(op, check)?),
-        Op::Backward(op) => backward::infer(op, check)?,
-        Op::Custom(call) => {
-            let outputs = call
-                .definition()?
-                .infer(&inputs.iter().map(Operand::spec).collect::<Vec<_>>())?;
-            require!(!outputs.is_empty(), check.op, "an op must have a result");
-            Specs::More(outputs)
-        }
-    };
-    for output in &*outputs {
-        checked_numel(check.op, output.shape())?;
-    }
-    Ok(outputs)
-}
-
-fn one(spec: Spec) -> Specs {
+pub(super) fn one(spec: Spec) -> Specs {
     Specs::One(spec)
 }
 
 /// Values, and the `u32` positions that they came from.
-fn with_positions(shape: &[usize], dtype: DType) -> Specs {
+pub(super) fn with_positions(shape: &[usize], dtype: DType) -> Specs {
     Specs::More(alloc::vec![
         Spec::new(shape, dtype),
         Spec::new(shape, DType::U32)
@@ -67,7 +23,7 @@ fn with_positions(shape: &[usize], dtype: DType) -> Specs {
 
 /// The dtypes that an op takes.
 #[derive(Clone, Copy)]
-enum Takes {
+pub(super) enum Takes {
     Any,
     Floats,
     Numbers,
@@ -78,7 +34,7 @@ enum Takes {
 
 impl Takes {
     #[inline]
-    fn allows(self, dtype: DType) -> bool {
+    pub(super) fn allows(self, dtype: DType) -> bool {
         match self {
             Self::Any => true,
             Self::Floats => dtype.is_float(),
@@ -89,7 +45,7 @@ impl Takes {
         }
     }
 
-    fn in_words(self) -> &'static str {
+    pub(super) fn in_words(self) -> &'static str {
         match self {
             Self::Any => "any dtype",
             Self::Floats => "a float dtype",
@@ -101,27 +57,21 @@ impl Takes {
     }
 }
 
-/// Whether `op` takes two operands of `dtype`.
-#[inline]
-pub(crate) fn takes_pair_of(op: BinaryOp, dtype: DType) -> bool {
-    primitive::binary_takes(op).allows(dtype)
-}
-
 /// A call being checked, with the checks that many ops share.
 #[derive(Clone, Copy)]
-struct Check<'a> {
-    op: &'a str,
-    inputs: &'a [Operand],
+pub(super) struct Check<'a> {
+    pub(super) op: &'a str,
+    pub(super) inputs: &'a [Operand],
 }
 
 impl<'a> Check<'a> {
     #[inline]
-    fn operands<const N: usize>(self) -> Result<&'a [Operand; N]> {
+    pub(super) fn operands<const N: usize>(self) -> Result<&'a [Operand; N]> {
         self.inputs.try_into().map_err(|_| self.wrong_count(N))
     }
 
     /// `N` operands, and one more that may be left out.
-    fn operands_and_option<const N: usize>(
+    pub(super) fn operands_and_option<const N: usize>(
         self,
     ) -> Result<(&'a [Operand; N], Option<&'a Operand>)> {
         match self.inputs.split_first_chunk() {
@@ -131,7 +81,7 @@ impl<'a> Check<'a> {
     }
 
     #[cold]
-    fn wrong_count(self, expected: usize) -> CoreError {
+    pub(super) fn wrong_count(self, expected: usize) -> CoreError {
         CoreError::invalid_argument(
             self.op,
             format!("expected {expected} operands, got {}", self.inputs.len()),
@@ -139,7 +89,7 @@ impl<'a> Check<'a> {
     }
 
     #[inline]
-    fn dtype(self, dtype: DType, takes: Takes) -> Result<DType> {
+    pub(super) fn dtype(self, dtype: DType, takes: Takes) -> Result<DType> {
         require!(
             takes.allows(dtype),
             self.op,
@@ -151,7 +101,7 @@ impl<'a> Check<'a> {
 
     /// The one dtype of `first` and `others`.
     #[inline]
-    fn same_dtype<'t>(
+    pub(super) fn same_dtype<'t>(
         self,
         first: &Operand,
         others: impl IntoIterator<Item = &'t Operand>,
@@ -169,7 +119,7 @@ impl<'a> Check<'a> {
     }
 
     /// The size of `dim`.
-    fn size(self, x: &Operand, dim: usize) -> Result<usize> {
+    pub(super) fn size(self, x: &Operand, dim: usize) -> Result<usize> {
         require!(
             dim < x.rank(),
             self.op,
@@ -179,7 +129,7 @@ impl<'a> Check<'a> {
         Ok(x.shape()[dim])
     }
 
-    fn ascending_dims(self, x: &Operand, dims: &[usize]) -> Result<()> {
+    pub(super) fn ascending_dims(self, x: &Operand, dims: &[usize]) -> Result<()> {
         require!(
             dims.is_sorted_by(|a, b| a < b),
             self.op,
@@ -189,7 +139,7 @@ impl<'a> Check<'a> {
     }
 
     /// The shape of the operand called `role`, which must have rank `N`.
-    fn ranked<const N: usize>(self, role: &str, x: &Operand) -> Result<[usize; N]> {
+    pub(super) fn ranked<const N: usize>(self, role: &str, x: &Operand) -> Result<[usize; N]> {
         x.shape().try_into().map_err(|_| {
             CoreError::invalid_argument(
                 self.op,
@@ -198,7 +148,7 @@ impl<'a> Check<'a> {
         })
     }
 
-    fn shaped(self, role: &str, x: &Operand, shape: &[usize]) -> Result<()> {
+    pub(super) fn shaped(self, role: &str, x: &Operand, shape: &[usize]) -> Result<()> {
         require!(
             x.shape() == shape,
             self.op,
@@ -208,7 +158,7 @@ impl<'a> Check<'a> {
         Ok(())
     }
 
-    fn last_size(self, x: &Operand) -> Result<usize> {
+    pub(super) fn last_size(self, x: &Operand) -> Result<usize> {
         require!(
             x.rank() > 0,
             self.op,
@@ -218,7 +168,7 @@ impl<'a> Check<'a> {
     }
 
     /// Checks `index` as positions in a dim of `size`. Its values are the backend's to check.
-    fn index(self, index: &Operand, size: usize) -> Result<()> {
+    pub(super) fn index(self, index: &Operand, size: usize) -> Result<()> {
         let dtype = index.dtype();
         let known = matches!(dtype, DType::U32 | DType::I32 | DType::I64);
         require!(
@@ -233,7 +183,7 @@ impl<'a> Check<'a> {
     }
 
     /// Checks that positions up to `size` fit the `u32` that ops return them in.
-    fn countable(self, size: usize) -> Result<()> {
+    pub(super) fn countable(self, size: usize) -> Result<()> {
         require!(
             u32::try_from(size).is_ok(),
             self.op,
@@ -242,7 +192,7 @@ impl<'a> Check<'a> {
         Ok(())
     }
 
-    fn eps(self, eps: f64) -> Result<()> {
+    pub(super) fn eps(self, eps: f64) -> Result<()> {
         require!(
             eps.is_finite() && eps >= 0.0,
             self.op,

@@ -3,7 +3,7 @@
 //! The weights of all queries are never held at once, and a causal block skips the keys that lie
 //! after it.
 
-use super::{block_bytes, widen};
+use super::steps::{block_bytes, widen};
 use crate::backend::DeviceKind;
 use crate::{DType, Result, Tensor};
 

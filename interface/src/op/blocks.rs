@@ -1,83 +1,8 @@
-//! Packing and unpacking blocks with integer ops, and products through the unpacked rows.
+//! Packing and unpacking blocks, with integer ops.
 
-use alloc::vec::Vec;
-
-use super::{as_rows, index, join, widen};
-use crate::op::QuantizedOp;
+use super::index;
 use crate::quant::{IQ4_LEVELS, MXFP4_LEVELS, NF4_LEVELS, QuantFormat};
-use crate::{DType, Result, Spec, Tensor};
-
-/// The most weights that are unpacked at once, so that a product never holds the whole matrix.
-const BAND_ELEMENTS: usize = 1 << 21;
-
-pub(super) fn run(op: &QuantizedOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {
-    let first = &inputs[0];
-    let is_empty = output.numel() == 0 || inputs.iter().any(|input| input.numel() == 0);
-    let unpacked = |packed: &Tensor, format| packed.run(QuantizedOp::Dequantize { format }, &[]);
-    let result = match *op {
-        QuantizedOp::HalfLinear {
-            format,
-            activations,
-        } => {
-            let wide = QuantizedOp::Linear {
-                format,
-                activations,
-            };
-            let mut product = widen(first)?.run(wide, &[&inputs[1]])?;
-            if let Some(bias) = inputs.get(2) {
-                product.add_assign(bias)?;
-            }
-            product
-        }
-        _ if is_empty => Tensor::zeros(output.shape(), output.dtype(), first.device())?,
-        QuantizedOp::Quantize { format } => join(
-            by_bands(first, first.size(1)?, |_, band| pack(band, format))?,
-            0,
-        )?,
-        QuantizedOp::Dequantize { format } => join(
-            by_bands(first, output.shape()[1], |_, band| unpack(band, format))?,
-            0,
-        )?,
-        QuantizedOp::Embedding { format } => {
-            unpacked(&index::select("embedding", first, 0, &inputs[1])?, format)?
-        }
-        QuantizedOp::Linear { format, .. } => {
-            let x = as_rows(first)?;
-            join(
-                by_bands(&inputs[1], x.size(1)?, |_, band| {
-                    x.linear(&unpacked(band, format)?, None)
-                })?,
-                1,
-            )?
-        }
-        QuantizedOp::Matmul { format } => {
-            let x = as_rows(first)?;
-            let columns = output.shape()[first.rank() - 1];
-            let mut total = Tensor::zeros([x.size(0)?, columns], DType::F32, x.device())?;
-            by_bands(&inputs[1], columns, |start, band| {
-                total.add_assign(
-                    &x.narrow(1, start, band.size(0)?)?
-                        .matmul(&unpacked(band, format)?)?,
-                )
-            })?;
-            total
-        }
-    };
-    result.reshape(output.shape())
-}
-
-/// Calls `work` with the first row and the rows of each band of a matrix of `columns` weights a row.
-fn by_bands<T>(
-    matrix: &Tensor,
-    columns: usize,
-    mut work: impl FnMut(usize, &Tensor) -> Result<T>,
-) -> Result<Vec<T>> {
-    let (rows, band) = (matrix.size(0)?, (BAND_ELEMENTS / columns).max(1));
-    (0..rows)
-        .step_by(band)
-        .map(|start| work(start, &matrix.narrow(0, start, band.min(rows - start))?))
-        .collect()
-}
+use crate::{DType, Result, Tensor};
 
 /// Packed blocks, one a row.
 struct Blocks(Tensor);
@@ -150,7 +75,7 @@ fn scaled(codes: &Tensor, scales: &Tensor) -> Result<Tensor> {
 }
 
 /// The weights of each block, as `[blocks, runs, weights a run]`.
-fn unpack(packed: &Tensor, format: QuantFormat) -> Result<Tensor> {
+pub(super) fn unpack(packed: &Tensor, format: QuantFormat) -> Result<Tensor> {
     let blocks = Blocks(packed.reshape([-1, format.block_bytes() as i64])?);
     let half = |start| blocks.float(start, DType::F16);
     let times_half = |factors: Tensor, start| factors.cast(DType::F32)?.mul(&half(start)?);
@@ -232,7 +157,7 @@ fn unpack(packed: &Tensor, format: QuantFormat) -> Result<Tensor> {
 }
 
 /// The bytes of each block. Each step is the format's own, in `f32`, so that the bytes match.
-fn pack(x: &Tensor, format: QuantFormat) -> Result<Tensor> {
+pub(super) fn pack(x: &Tensor, format: QuantFormat) -> Result<Tensor> {
     let x = x.detach()?.reshape([-1, format.block_len() as i64])?;
     let relative_to = |scale: &Tensor| x.mul(&scale.reciprocal()?.masked_fill(&scale.eq(0)?, 0)?);
     let (scale, codes) = match format {

@@ -1,84 +1,26 @@
-//! Rules of convolution, pooling and batch norm.
+//! How a kernel slides over an image, and the sizes that follow.
+#![allow(missing_docs, reason = "each variant documents its fields")]
 
-use super::{Check, Takes};
+use serde::{Deserialize, Serialize};
+
 use crate::backend::Operand;
 use crate::error::require;
-use crate::op::{VisionOp, Window};
+use crate::op::check::{Check, Takes};
 use crate::{Result, Spec};
 
-/// Far above real use, and low enough that the sums and products below fit an `i128`.
-const MAX_ATTRIBUTE: usize = 1 << 24;
-
-pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Spec> {
-    let op = check.op;
-    match *vision {
-        VisionOp::Conv2d { window, groups } => {
-            let ([x, weight], bias) = check.operands_and_option()?;
-            let [batch, channels, height, width] = check.ranked("the input", x)?;
-            let [filters, per_group, rows, columns] = check.ranked("the weight", weight)?;
-            check_groups(
-                check,
-                groups,
-                filters,
-                per_group.checked_mul(groups) == Some(channels),
-            )?;
-            let [height, width] = slide(op, [height, width], [rows, columns], window, false)?;
-            filtered(check, x, bias, [batch, filters, height, width])
-        }
-        VisionOp::ConvTranspose2d {
-            window,
-            output_padding,
-            groups,
-        } => {
-            let ([x, weight], bias) = check.operands_and_option()?;
-            let [batch, channels, height, width] = check.ranked("the input", x)?;
-            let [inputs, per_group, rows, columns] = check.ranked("the weight", weight)?;
-            check_groups(check, groups, inputs, inputs == channels)?;
-            let [height, width] =
-                spread(op, [height, width], [rows, columns], window, output_padding)?;
-            filtered(
-                check,
-                x,
-                bias,
-                [batch, per_group.saturating_mul(groups), height, width],
-            )
-        }
-        VisionOp::MaxPool2d {
-            kernel_size,
-            window,
-            ceil_mode,
-        } => pool(check, kernel_size, window, ceil_mode),
-        VisionOp::AvgPool2d {
-            kernel_size,
-            window,
-            ceil_mode,
-            ..
-        } => {
-            require!(
-                window.dilation == [1, 1],
-                op,
-                "the dilation must be 1, got {:?}",
-                window.dilation
-            );
-            pool(check, kernel_size, window, ceil_mode)
-        }
-        VisionOp::BatchNorm { eps } => {
-            let [x, statistics @ ..] = check.operands::<5>()?;
-            check.same_dtype(x, statistics, Takes::Floats)?;
-            check.eps(eps)?;
-            let channels = check.size(x, 1)?;
-            for (role, vector) in ["the mean", "the variance", "the weight", "the bias"]
-                .into_iter()
-                .zip(statistics)
-            {
-                check.shaped(role, vector, &[channels])?;
-            }
-            Ok(x.spec())
-        }
-    }
+/// How a kernel slides over the `[height, width]` of an image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    pub stride: [usize; 2],
+    /// Added on both sides.
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
 }
 
-fn check_groups(
+/// Far above real use, and low enough that the sums and products below fit an `i128`.
+pub(super) const MAX_ATTRIBUTE: usize = 1 << 24;
+
+pub(super) fn check_groups(
     check: Check<'_>,
     groups: usize,
     divided: usize,
@@ -93,7 +35,7 @@ fn check_groups(
     Ok(())
 }
 
-fn filtered(
+pub(super) fn filtered(
     check: Check<'_>,
     x: &Operand,
     bias: Option<&Operand>,
@@ -108,7 +50,7 @@ fn filtered(
     ))
 }
 
-pub(super) fn pool(
+pub(in crate::op) fn pool(
     check: Check<'_>,
     kernel: [usize; 2],
     window: Window,
@@ -130,7 +72,12 @@ pub(super) fn pool(
     ))
 }
 
-fn check_window(op: &str, image: [usize; 2], kernel: [usize; 2], window: Window) -> Result<()> {
+pub(super) fn check_window(
+    op: &str,
+    image: [usize; 2],
+    kernel: [usize; 2],
+    window: Window,
+) -> Result<()> {
     require!(!image.contains(&0), op, "an image of {image:?} is empty");
     for (name, pair, least) in [
         ("kernel size", kernel, 1),
@@ -151,12 +98,12 @@ fn check_window(op: &str, image: [usize; 2], kernel: [usize; 2], window: Window)
 }
 
 /// The positions that a dilated kernel spans.
-pub(crate) fn span(kernel: usize, dilation: usize) -> usize {
+pub(super) fn span(kernel: usize, dilation: usize) -> usize {
     (kernel - 1).saturating_mul(dilation).saturating_add(1)
 }
 
 /// How many times the kernel fits along each axis.
-fn slide(
+pub(super) fn slide(
     op: &str,
     image: [usize; 2],
     kernel: [usize; 2],
@@ -176,7 +123,7 @@ fn slide(
 }
 
 /// The size of a transposed convolution's result.
-fn spread(
+pub(super) fn spread(
     op: &str,
     image: [usize; 2],
     kernel: [usize; 2],
@@ -200,7 +147,7 @@ fn spread(
     positive(op, sizes, image, kernel, window)
 }
 
-fn positive(
+pub(super) fn positive(
     op: &str,
     sizes: [i128; 2],
     image: [usize; 2],

@@ -1,63 +1,24 @@
 //! Convolution and pooling, as products and reductions over views of every window.
 
-use alloc::vec::Vec;
-
-use super::{along_dim, block_bytes, widen};
-use crate::infer::vision::span;
-use crate::op::{VisionOp, Window};
-use crate::{Result, Scalar, Spec, Tensor};
+use super::window::{Window, span};
+use crate::op::steps::{block_bytes, join};
+use crate::{Result, Scalar, Tensor};
 
 /// The most bytes of windows that a convolution copies out at once, on the host.
-const PATCH_BYTES: usize = 32 << 20;
+pub(super) const PATCH_BYTES: usize = 32 << 20;
 
-pub(super) fn run(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {
-    let inputs = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
-    let x = &inputs[0];
-    let per_channel = |position: usize| along_dim(&inputs[position], 1, x.rank());
-    let with_bias = |image: Tensor| {
-        if inputs.len() > 2 {
-            image.add(&per_channel(2)?)
-        } else {
-            Ok(image)
-        }
-    };
-    let size = || [output.shape()[2], output.shape()[3]];
-    match *op {
-        VisionOp::Conv2d { window, groups } => {
-            with_bias(convolve(x, &inputs[1], window, groups, size())?)
-        }
-        VisionOp::ConvTranspose2d { window, groups, .. } => {
-            with_bias(convolve_transposed(x, &inputs[1], window, groups, size())?)
-        }
-        VisionOp::MaxPool2d {
-            kernel_size,
-            window,
-            ..
-        } => windows(x, kernel_size, window, size(), f64::NEG_INFINITY)?.amax([4, 5], false),
-        VisionOp::AvgPool2d {
-            kernel_size,
-            window,
-            count_include_pad,
-            ..
-        } => {
-            let image = [x.shape()[2], x.shape()[3]];
-            let divisors = divisors(image, kernel_size, window, size(), count_include_pad, x)?;
-            totals(x, kernel_size, window, size())?.div(&divisors)
-        }
-        VisionOp::BatchNorm { eps } => {
-            let scale = per_channel(3)?.div(&per_channel(2)?.add(eps)?.sqrt()?)?;
-            x.sub(&per_channel(1)?)?.mul(&scale)?.add(&per_channel(4)?)
-        }
-    }
-}
-
-fn totals(x: &Tensor, kernel: [usize; 2], window: Window, size: [usize; 2]) -> Result<Tensor> {
+pub(super) fn totals(
+    x: &Tensor,
+    kernel: [usize; 2],
+    window: Window,
+    size: [usize; 2],
+) -> Result<Tensor> {
     windows(x, kernel, window, size, 0.0)?.sum([4, 5], false)
 }
 
 /// What average pooling divides each window by, found by pooling an image of ones. What hangs past
 /// the padding never counts.
-pub(super) fn divisors(
+pub(in crate::op) fn divisors(
     image: [usize; 2],
     kernel: [usize; 2],
     window: Window,
@@ -77,7 +38,7 @@ pub(super) fn divisors(
 }
 
 /// Every window, as `[batch, channels, size[0], size[1], kernel[0], kernel[1]]`.
-pub(super) fn windows(
+pub(in crate::op) fn windows(
     x: &Tensor,
     kernel: [usize; 2],
     window: Window,
@@ -102,7 +63,7 @@ pub(super) fn windows(
     Ok(view)
 }
 
-fn convolve(
+pub(super) fn convolve(
     x: &Tensor,
     weight: &Tensor,
     window: Window,
@@ -125,11 +86,11 @@ fn convolve(
             .matmul(&patches)?
             .reshape([batch, filters, lines, width])
     });
-    super::join(bands.collect::<Result<_>>()?, 2)
+    join(bands.collect::<Result<_>>()?, 2)
 }
 
 /// Spreads the pixels a stride apart, then convolves with the mirrored kernel.
-fn convolve_transposed(
+pub(super) fn convolve_transposed(
     x: &Tensor,
     weight: &Tensor,
     window: Window,
