@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 use serde::{Serialize, Serializer};
-use tensorjack::DType;
+use tensorjack::{DType, Scalar};
 
 /// A NaN with its sign and all the payload of an `f32` set, which a file spells `"-NaN"`. Code that
 /// orders or rounds a float by its bits takes it for something else.
@@ -15,6 +15,15 @@ pub(crate) const NEGATIVE_NAN: f64 = f64::from_bits(0xffff_ffff_e000_0000);
 pub(crate) enum Number {
     Int(i64),
     Float(f64),
+}
+
+impl From<Number> for Scalar {
+    fn from(number: Number) -> Self {
+        match number {
+            Number::Int(value) => value.into(),
+            Number::Float(value) => value.into(),
+        }
+    }
 }
 
 impl Number {

@@ -5,7 +5,6 @@ pub(crate) mod dry_run;
 pub(crate) mod file;
 mod guards;
 pub(crate) mod invariants;
-mod methods;
 pub(crate) mod replay;
 pub(crate) mod run;
 mod tensor;

@@ -9,7 +9,7 @@ use tensorjack::{CoreError, Device, Result, Spec, Tensor};
 
 use super::call::Call;
 use super::tensor::LARGE_BUFFER_BYTES;
-use super::{CaseTensor, MAX_ELEMENTS, Script, methods};
+use super::{CaseTensor, MAX_ELEMENTS, Script};
 use crate::array::Array;
 
 /// Gradients for the cases that ask for them. This crate cannot compute any itself.
@@ -147,7 +147,7 @@ impl Script {
             let args: Vec<_> = step.args.iter().map(|name| &values[name]).collect();
             let results = match (step.call().map_err(invalid)?, &args[..]) {
                 (Call::Grad {}, [loss, inputs @ ..]) => gradients()?.grad(loss, inputs)?,
-                (call, _) => methods::invoke(&step.op, &call, &args, device)?,
+                (call, _) => call.invoke(&step.op, &args, device)?,
             };
             if results.len() != step.out.len() {
                 return Err(invalid(format!(

@@ -5,8 +5,39 @@ use std::f64::consts::TAU;
 use tensorjack::DType;
 
 use super::bound::{Estimate, Precision};
+use super::unknown;
 use crate::array::{Array, count};
+use crate::case::call::create::Call;
 use crate::number::{FloatFormat, Number};
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let result: Estimate = match (call, args) {
+        (
+            Call::Full {
+                shape,
+                value,
+                dtype,
+            },
+            [],
+        ) => Array::from_fn(*dtype, shape, |_| value.cast(*dtype)).into(),
+        (
+            &Call::Arange {
+                start,
+                end,
+                step,
+                dtype,
+            },
+            [],
+        ) => arange(start, end, step, dtype),
+        (&Call::Eye { n, dtype }, []) => {
+            Array::from_fn(dtype, &[n, n], |at| (at[0] == at[1]).into()).into()
+        }
+        (Call::Rand { shape, seed, dtype }, []) => rand(shape, *seed, *dtype).into(),
+        (Call::Randn { shape, seed, dtype }, []) => randn(shape, *seed, *dtype),
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 pub fn arange(start: Number, end: Number, step: Number, dtype: DType) -> Estimate {
     if FloatFormat::of(dtype).is_none() {

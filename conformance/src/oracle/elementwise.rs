@@ -10,9 +10,23 @@ use tensorjack::{DType, Scalar};
 
 use super::bound::{Estimate, Precision};
 use super::broadcast_shape;
+use super::unknown;
 use crate::array::Array;
-use crate::case::call::{Approximation, Binary, Unary};
+use crate::case::call::elementwise::{Approximation, Binary, Call, Unary};
 use crate::number::{Number, wrap};
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let result: Estimate = match (call, args) {
+        (&Call::Cast { dtype }, [x]) => cast(x, dtype),
+        (&Call::Unary(op), [x]) => unary(op, x),
+        (&Call::Gelu { approximate }, [x]) => gelu(x, approximate),
+        (&Call::Clamp { min, max }, [x]) => clamp(x, min, max).into(),
+        (&Call::Binary(op), [a, b]) => binary(op, a, b),
+        (Call::Where {}, [condition, a, b]) => select(condition, a, b).into(),
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 pub fn unary(op: Unary, x: &Array) -> Estimate {
     let predicate = |test: fn(f64) -> bool| {

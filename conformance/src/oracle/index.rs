@@ -2,8 +2,26 @@
 
 use super::axis;
 use super::bound::Estimate;
+use super::elementwise;
 use super::product::Totals;
+use super::unknown;
 use crate::array::{Array, for_each_index, with};
+use crate::case::call::index::Call;
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let result: Estimate = match (call, args) {
+        (Call::Embedding { dtype }, [weight, ids]) => {
+            elementwise::cast(&embedding(weight, ids)?, dtype.unwrap_or(weight.dtype))
+        }
+        (&Call::IndexSelect { dim }, [x, index]) => index_select(x, index, dim)?.into(),
+        (&Call::Gather { dim }, [x, index]) => gather(x, index, dim)?.into(),
+        (&Call::Scatter { dim }, [x, index, source]) => scatter(x, index, source, dim)?.into(),
+        (&Call::ScatterAdd { dim }, [x, index, source]) => scatter_add(x, index, source, dim)?,
+        (&Call::IndexAdd { dim }, [x, index, source]) => index_add(x, index, source, dim)?,
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 /// Refuses what every backend must refuse.
 pub fn check(index: &Array, size: usize) -> Result<(), String> {

@@ -3,8 +3,46 @@
 use tensorjack::DType;
 
 use super::axis;
+use super::{Estimate, unknown};
 use crate::array::{Array, count, with};
+use crate::case::call::movement::Call;
 use crate::number::Number;
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let result: Estimate = match (call, args) {
+        (Call::Detach {} | Call::Contiguous {} | Call::ToDevice {}, &[x]) => x.clone().into(),
+        (Call::Reshape { shape }, [x]) => reshape(x, shape).into(),
+        (Call::Permute { dims }, [x]) => permute(x, dims).into(),
+        (&Call::Transpose { dim0, dim1 }, [x]) => transpose(x, dim0, dim1).into(),
+        (&Call::Squeeze { dim }, [x]) => squeeze(x, dim).into(),
+        (&Call::Unsqueeze { dim }, [x]) => unsqueeze(x, dim).into(),
+        (Call::Expand { shape }, [x]) => expand(x, shape).into(),
+        (&Call::Narrow { dim, start, length }, [x]) => narrow(x, dim, start, length).into(),
+        (
+            &Call::Slice {
+                dim,
+                start,
+                end,
+                step,
+            },
+            [x],
+        ) => slice(x, dim, [start, end, step]).into(),
+        (&Call::Unfold { dim, size, step }, [x]) => unfold(x, dim, size, step).into(),
+        (&Call::Bitcast { dtype }, [x]) => bitcast(x, dtype).into(),
+        (Call::Flip { dims }, [x]) => flip(x, dims).into(),
+        (Call::Repeat { repeats }, [x]) => repeat(x, repeats).into(),
+        (&Call::Cat { dim }, parts) => cat(parts, dim).into(),
+        (&Call::Stack { dim }, parts) => stack(parts, dim).into(),
+        (Call::Pad { pads, value }, [x]) => pad(x, pads, value.unwrap_or(Number::Int(0))).into(),
+        (&Call::Tril { diagonal }, [x]) => triangle(x, |above| above <= diagonal).into(),
+        (&Call::Triu { diagonal }, [x]) => triangle(x, |above| above >= diagonal).into(),
+        (&Call::SliceScatter { dim, start }, [x, source]) => {
+            slice_scatter(x, source, dim, start).into()
+        }
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 pub fn reshape(x: &Array, shape: &[isize]) -> Array {
     let known: Vec<_> = shape

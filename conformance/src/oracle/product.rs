@@ -4,8 +4,20 @@ use tensorjack::DType;
 
 use super::bound::{Estimate, Precision, Sum};
 use super::broadcast_shape;
+use super::unknown;
 use crate::array::{Array, count, for_each_index};
+use crate::case::call::product::Call;
 use crate::number::{FloatFormat, Number, wrap};
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let optional = |place: usize| args.get(place).copied();
+    let result: Estimate = match (call, args) {
+        (Call::Matmul {}, [a, b]) => matmul(a, b),
+        (Call::Linear {}, [x, weight, ..]) => linear(x, weight, optional(2)),
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 /// An array whose elements are built up as sums: wrapping for integers, bounded for floats.
 pub struct Totals {

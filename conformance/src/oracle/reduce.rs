@@ -7,9 +7,38 @@ use tensorjack::DType;
 use super::axis;
 use super::bound::{Estimate, Precision, Sum};
 use super::elementwise::{compare, extreme};
+use super::movement;
+use super::unknown;
 use crate::array::{Array, count, for_each_index};
-use crate::case::call::Reduction;
+use crate::case::call::reduce::{Call, Reduction};
 use crate::number::{Number, wrap};
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let result: Estimate = match (call, args) {
+        (Call::Reduce(kind, over), [x]) => reduce(*kind, x, &over.dims, over.keepdim),
+        (
+            Call::Var {
+                dims,
+                keepdim,
+                correction,
+            },
+            [x],
+        ) => var(x, dims, *keepdim, *correction),
+        (&Call::Argmax { dim, keepdim }, [x]) => arg_extreme(x, dim, keepdim, Ordering::Greater),
+        (&Call::Argmin { dim, keepdim }, [x]) => arg_extreme(x, dim, keepdim, Ordering::Less),
+        (&Call::Cumsum { dim }, [x]) => cumsum(x, dim),
+        (&Call::Sort { dim, descending }, [x]) => {
+            return Ok(sort(x, dim, descending).map(Into::into).into());
+        }
+        (&Call::Topk { k, dim, largest }, [x]) => {
+            return Ok(sort(x, dim, largest)
+                .map(|sorted| movement::narrow(&sorted, dim, 0, k).into())
+                .into());
+        }
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 /// An array cut into the groups of elements that a reduction over some dims would combine.
 pub struct Lanes<'a> {

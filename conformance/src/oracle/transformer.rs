@@ -4,7 +4,28 @@ use tensorjack::DType;
 
 use super::bound::{Estimate, Precision, Sum};
 use super::reduce::{Exponentials, Lanes, moments};
+use super::unknown;
 use crate::array::{Array, for_each_index, with};
+use crate::case::call::transformer::Call;
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let optional = |place: usize| args.get(place).copied();
+    let result: Estimate = match (call, args) {
+        (&Call::Softmax { dim }, [x]) => softmax(x, dim),
+        (&Call::LogSoftmax { dim }, [x]) => log_softmax(x, dim),
+        (&Call::LayerNorm { eps }, [x, ..]) => layer_norm(x, optional(1), optional(2), eps),
+        (&Call::RmsNorm { eps }, [x, ..]) => rms_norm(x, optional(1), eps),
+        (&Call::Rope { interleaved }, [x, cos, sin]) => rope(x, cos, sin, interleaved),
+        (&Call::Attention { causal, scale }, &[q, k, v, ..]) => {
+            attention([q, k, v], optional(3), causal, scale)
+        }
+        (&Call::CrossEntropy { ignore_index }, [logits, target]) => {
+            cross_entropy(logits, target, ignore_index)?
+        }
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 pub fn softmax(x: &Array, dim: isize) -> Estimate {
     let precision = Precision::of(x.dtype);

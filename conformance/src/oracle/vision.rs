@@ -4,9 +4,28 @@ use std::cmp::Ordering;
 
 use super::bound::{Estimate, Precision, Sum};
 use super::elementwise::extreme;
+use super::unknown;
 use crate::array::{Array, for_each_index};
-use crate::case::call::{Convolution, Pooling, Sizes};
+use crate::case::call::vision::{Call, Convolution, Pooling, Sizes};
 use crate::number::Number;
+
+pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
+    let optional = |place: usize| args.get(place).copied();
+    let result: Estimate = match (call, args) {
+        (Call::Conv1d(conv), [x, weight, ..]) => conv1d(x, weight, optional(2), conv)?,
+        (Call::Conv2d(conv), [x, weight, ..]) => conv2d(x, weight, optional(2), conv)?,
+        (Call::ConvTranspose2d(conv), [x, weight, ..]) => {
+            conv_transpose2d(x, weight, optional(2), conv)?
+        }
+        (Call::MaxPool2d(pool), [x]) => max_pool2d(x, pool)?.into(),
+        (Call::AvgPool2d(pool), [x]) => avg_pool2d(x, pool)?,
+        (&Call::BatchNorm { eps }, &[x, mean, var, weight, bias]) => {
+            batch_norm(x, [mean, var, weight, bias], eps)
+        }
+        _ => return Err(unknown(call, args)),
+    };
+    Ok(vec![result])
+}
 
 /// A window sliding along one axis.
 #[derive(Clone, Copy)]

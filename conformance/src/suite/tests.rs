@@ -9,7 +9,9 @@ use tensorjack::{CoreError, DType};
 
 use super::{Layout, Suite, catalog};
 use crate::case::Script;
-use crate::case::call::{Binary, Call, Reduction, Unary};
+use crate::case::call::{
+    create, elementwise, index, movement, product, reduce, transformer, vision,
+};
 use crate::case::run::{Stop, attempt};
 
 /// The first case of each op, which has ordinary values and a modest size.
@@ -34,16 +36,20 @@ fn variants<T: DeserializeOwned>() -> Vec<String> {
 
 /// Every op that a step can name, but for those that stand for others.
 fn all_ops() -> Vec<String> {
-    let ops = [
-        variants::<Call>(),
-        variants::<Unary>(),
-        variants::<Binary>(),
-        variants::<Reduction>(),
+    [
+        variants::<create::Call>(),
+        variants::<movement::Call>(),
+        variants::<elementwise::Call>(),
+        variants::<reduce::Call>(),
+        variants::<index::Call>(),
+        variants::<product::Call>(),
+        variants::<transformer::Call>(),
+        variants::<vision::Call>(),
+        variants::<elementwise::Unary>(),
+        variants::<elementwise::Binary>(),
+        variants::<reduce::Reduction>(),
     ]
-    .concat();
-    ops.into_iter()
-        .filter(|op| op != "grad" && op != "apply")
-        .collect()
+    .concat()
 }
 
 #[test]

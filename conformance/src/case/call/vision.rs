@@ -1,0 +1,134 @@
+//! The steps that convolve, pool or normalize images.
+
+use serde::Deserialize;
+use tensorjack::{ConvOptions, CoreError, PoolOptions, Result, Tensor};
+
+use super::spelling::{one, usual_eps, wrong_count, yes};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub(crate) enum Call {
+    Conv1d(Convolution),
+    Conv2d(Convolution),
+    ConvTranspose2d(Convolution),
+    MaxPool2d(Pooling),
+    AvgPool2d(Pooling),
+    BatchNorm {
+        #[serde(default = "usual_eps")]
+        eps: f64,
+    },
+}
+
+pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let invalid = |message: String| CoreError::invalid_argument(op, message);
+    let result = match (call, args) {
+        (Call::Conv1d(conv), [x, weight] | [x, weight, _]) => x.conv1d(
+            weight,
+            args.get(2).copied(),
+            conv_options(conv).map_err(invalid)?,
+        ),
+        (Call::Conv2d(conv), [x, weight] | [x, weight, _]) => x.conv2d(
+            weight,
+            args.get(2).copied(),
+            conv_options(conv).map_err(invalid)?,
+        ),
+        (Call::ConvTranspose2d(conv), [x, weight] | [x, weight, _]) => {
+            let (options, more) = (
+                conv_options(conv).map_err(invalid)?,
+                conv.output_padding.get().map_err(invalid)?,
+            );
+            x.conv_transpose2d(weight, args.get(2).copied(), options, more)
+        }
+        (Call::MaxPool2d(pool), [x]) => x.max_pool2d(pool_options(pool).map_err(invalid)?),
+        (Call::AvgPool2d(pool), [x]) => x.avg_pool2d(pool_options(pool).map_err(invalid)?),
+        (&Call::BatchNorm { eps }, [x, mean, var, weight, bias]) => {
+            x.batch_norm(mean, var, weight, bias, eps)
+        }
+        _ => Err(wrong_count(op, args)),
+    };
+    Ok(vec![result?])
+}
+
+/// One size for every spatial dim, or one for each.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "a size or a list of sizes")]
+pub(crate) enum Sizes {
+    All(usize),
+    Each(Vec<usize>),
+}
+
+impl Sizes {
+    pub fn get<const N: usize>(&self) -> Result<[usize; N], String> {
+        match self {
+            Self::All(size) => Ok([*size; N]),
+            Self::Each(sizes) if sizes.len() == 1 => Ok([sizes[0]; N]),
+            Self::Each(sizes) => sizes
+                .as_slice()
+                .try_into()
+                .map_err(|_| format!("expected {N} window sizes, got {sizes:?}")),
+        }
+    }
+
+    fn zeros() -> Self {
+        Self::All(0)
+    }
+
+    fn ones() -> Self {
+        Self::All(1)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Convolution {
+    #[serde(default = "Sizes::ones")]
+    pub stride: Sizes,
+    #[serde(default = "Sizes::zeros")]
+    pub padding: Sizes,
+    #[serde(default = "Sizes::zeros")]
+    pub output_padding: Sizes,
+    #[serde(default = "Sizes::ones")]
+    pub dilation: Sizes,
+    #[serde(default = "one")]
+    pub groups: usize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pooling {
+    pub kernel_size: Sizes,
+    stride: Option<Sizes>,
+    #[serde(default = "Sizes::zeros")]
+    pub padding: Sizes,
+    #[serde(default = "Sizes::ones")]
+    pub dilation: Sizes,
+    #[serde(default)]
+    pub ceil_mode: bool,
+    #[serde(default = "yes")]
+    pub count_include_pad: bool,
+}
+
+impl Pooling {
+    pub fn stride(&self) -> &Sizes {
+        self.stride.as_ref().unwrap_or(&self.kernel_size)
+    }
+}
+
+fn conv_options<const AXES: usize>(conv: &Convolution) -> Result<ConvOptions<AXES>, String> {
+    let options = ConvOptions::new()
+        .with_stride(conv.stride.get()?)
+        .with_padding(conv.padding.get()?);
+    Ok(options
+        .with_dilation(conv.dilation.get()?)
+        .with_groups(conv.groups))
+}
+
+fn pool_options(pool: &Pooling) -> Result<PoolOptions, String> {
+    let options = PoolOptions::new(pool.kernel_size.get()?).with_stride(pool.stride().get()?);
+    let options = options
+        .with_padding(pool.padding.get()?)
+        .with_dilation(pool.dilation.get()?);
+    Ok(options
+        .with_ceil_mode(pool.ceil_mode)
+        .with_count_include_pad(pool.count_include_pad))
+}
