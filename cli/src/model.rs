@@ -29,9 +29,8 @@ pub struct ModelArgs {
 }
 
 fn compute_dtype(name: &str) -> Result<DType, &'static str> {
-    [DType::F32, DType::F16, DType::BF16]
-        .into_iter()
-        .find(|dtype| dtype.name().eq_ignore_ascii_case(name))
+    (name.to_ascii_lowercase().parse().ok())
+        .filter(|dtype: &DType| dtype.accumulator() == DType::F32)
         .ok_or("expected f32, f16 or bf16")
 }
 

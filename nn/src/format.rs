@@ -185,7 +185,7 @@ impl WeightOptions {
 
 impl ValidatableConfig for WeightOptions {
     fn validate(&self) -> Result<()> {
-        if !matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16) {
+        if self.dtype.accumulator() != DType::F32 {
             return Err(CoreError::invalid_config(format!(
                 "a model cannot compute in {}; expected f32, f16 or bf16",
                 self.dtype

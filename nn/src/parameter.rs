@@ -158,7 +158,7 @@ fn not_dense(name: &str) -> CoreError {
 
 /// Whether activations of `dtype` are of a half type that cannot hold a weight of `held`.
 pub(crate) fn needs_widening(dtype: DType, held: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16) && held.is_float() && held != dtype
+    dtype.is_half() && held.is_float() && held != dtype
 }
 
 impl Weight for Parameter {

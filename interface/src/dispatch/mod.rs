@@ -1,13 +1,11 @@
 //! The path of one op: infer, intercept, then view, kernel or decomposition.
 
-mod broadcast;
 mod dense;
 mod kernel;
 
 use alloc::format;
 use alloc::vec::Vec;
 
-use broadcast::broadcast_operands;
 use kernel::{adopt, route, run_native};
 use smallvec::SmallVec;
 
@@ -177,7 +175,7 @@ fn execute(
         is_empty |= bytes == 0;
     }
     if !is_empty {
-        let as_given = broadcast_operands(op, operands, outputs);
+        let as_given = rules::broadcast(op, operands, outputs);
         if let Some(buffers) = run_native(op, device, operands, outputs)? {
             return Ok(adopt(buffers, operands, outputs, device));
         }
@@ -224,7 +222,7 @@ pub(crate) fn is_declined(op: &Op, device: &Device, inputs: &[Tensor], outputs: 
     let mut operands: Operands = inputs.iter().map(|input| input.operand.clone()).collect();
     op.is_composite()
         && (has_empty(&operands, outputs) || {
-            broadcast_operands(op, &mut operands, outputs);
+            rules::broadcast(op, &mut operands, outputs);
             route(op, device, &operands).0 == Support::Declined
         })
 }

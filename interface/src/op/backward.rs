@@ -7,6 +7,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Specs};
 use super::primitive::ScatterMode;
 use super::steps::widen;
@@ -138,6 +139,20 @@ fn gradients(
     );
     let like = |operand: &Operand| Spec::new(operand.shape(), given);
     Ok(Specs::More(operands.iter().map(like).collect()))
+}
+
+pub(super) fn broadcast(op: &BackwardOp, call: &mut Broadcast<'_>) {
+    match op {
+        BackwardOp::Attention { .. } => {
+            let keys = call.operands[1].shape()[2];
+            call.rest(4, &with_size(call.result, 3, keys));
+        }
+        BackwardOp::CrossEntropy { .. }
+        | BackwardOp::LayerNorm { .. }
+        | BackwardOp::RmsNorm { .. }
+        | BackwardOp::MaxPool2d { .. }
+        | BackwardOp::AvgPool2d { .. } => {}
+    }
 }
 
 pub(super) fn decompose(op: &BackwardOp, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

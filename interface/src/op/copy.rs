@@ -6,6 +6,7 @@ use core::borrow::Borrow;
 
 use serde::{Deserialize, Serialize};
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Takes};
 use super::primitive::Primitive;
 use crate::backend::Operand;
@@ -112,6 +113,17 @@ pub(super) fn infer(copy: &CopyOp, check: Check<'_>) -> Result<Spec> {
         }
     };
     Ok(Spec::new(shape, x.dtype()))
+}
+
+pub(super) fn broadcast(op: &CopyOp, _call: &mut Broadcast<'_>) {
+    match op {
+        CopyOp::Flip { .. }
+        | CopyOp::Repeat { .. }
+        | CopyOp::Cat { .. }
+        | CopyOp::Pad { .. }
+        | CopyOp::Tril { .. }
+        | CopyOp::Triu { .. } => {}
+    }
 }
 
 pub(super) fn decompose(op: &CopyOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {

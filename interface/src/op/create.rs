@@ -101,12 +101,7 @@ pub(super) fn decompose(op: &CreateOp, output: &Spec, device: &Device) -> Result
         }
         CreateOp::Rand { seed, .. } => {
             // No more bits than the dtype holds, so that nothing rounds up to 1.
-            let bits = match dtype {
-                DType::F16 => 11,
-                DType::BF16 => 8,
-                DType::F64 => 32,
-                _ => 24,
-            };
+            let bits = dtype.digits().unwrap_or(0).min(32);
             top_bits(&words(count, seed)?, bits, wide)?.reshape(output.shape())
         }
         CreateOp::Randn { seed, .. } => {

@@ -70,31 +70,31 @@ pub(super) fn name(op: &ElementwiseOp) -> &'static str {
 
 pub(super) fn infer(elementwise: &ElementwiseOp, check: Check<'_>) -> Result<Spec> {
     use ElementwiseOp::*;
-    let takes = match *elementwise {
-        FloorDivide | Remainder => return pair(check, Takes::Numbers),
-        IsNan | IsInf => return Ok(Spec::new(check.operands::<1>()?[0].shape(), DType::Bool)),
-        Sign | Relu | Clamp { .. } => Takes::Numbers,
-        Reciprocal | Rsqrt | Sigmoid | Silu | Softplus | Gelu | GeluTanh => Takes::Floats,
-        BitwiseNot => Takes::IntegersOrBool,
-        WithScalar { op, .. } => binary_takes(op),
+    let single = |takes| {
+        let [x] = check.operands()?;
+        check.dtype(x.dtype(), takes).map(|_| x.spec())
     };
-    let [x] = check.operands()?;
-    let dtype = check.dtype(x.dtype(), takes)?;
     match *elementwise {
+        FloorDivide | Remainder => pair(check, Takes::Numbers),
+        IsNan | IsInf => Ok(Spec::new(single(Takes::Any)?.shape(), DType::Bool)),
+        Sign | Relu => single(Takes::Numbers),
+        Reciprocal | Rsqrt | Sigmoid | Silu | Softplus | Gelu | GeluTanh => single(Takes::Floats),
+        BitwiseNot => single(Takes::IntegersOrBool),
         Clamp { min, max } => {
+            let x = single(Takes::Numbers)?;
             require!(
                 min.or(max).is_some(),
                 check.op,
                 "expected a min, a max or both"
             );
-            min.into_iter()
-                .chain(max)
-                .try_for_each(|bound| bound.check_fits(check.op, dtype))?;
+            let fits = |bound: Scalar| bound.check_fits(check.op, x.dtype());
+            min.into_iter().chain(max).try_for_each(fits).map(|()| x)
         }
-        WithScalar { value, .. } => value.check_fits(check.op, dtype)?,
-        _ => {}
+        WithScalar { op, value, .. } => {
+            let x = single(binary_takes(op))?;
+            value.check_fits(check.op, x.dtype()).map(|()| x)
+        }
     }
-    Ok(x.spec())
 }
 
 pub(super) fn decompose(op: ElementwiseOp, inputs: &[Tensor]) -> Result<Tensor> {

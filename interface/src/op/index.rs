@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Takes};
 use super::primitive::{Primitive, ScatterMode};
 use super::steps::along_dim;
@@ -66,6 +67,12 @@ pub(super) fn rows_of(
     let mut shape = Dims::from_slice(ids.shape());
     shape.push(columns);
     Ok(Spec::new(shape, dtype))
+}
+
+pub(super) fn broadcast(op: &IndexOp, _call: &mut Broadcast<'_>) {
+    match op {
+        IndexOp::Embedding { .. } | IndexOp::IndexSelect { .. } | IndexOp::IndexAdd { .. } => {}
+    }
 }
 
 pub(super) fn decompose(op: &IndexOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {

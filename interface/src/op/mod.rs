@@ -9,10 +9,11 @@
 //! tables of `Rope` and the mask of `Attention` are already broadcast; weights, biases and
 //! statistics keep their own shape.
 
-// A family's file has its ops' attributes, names, shape rules, decompositions and methods.
+// A family's file has its ops' attributes, names, shape rules, broadcasting, decompositions and methods.
 mod attention_backward;
 mod backward;
 mod blocks;
+mod broadcast;
 mod check;
 mod copy;
 mod create;

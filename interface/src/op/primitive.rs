@@ -6,10 +6,11 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Specs, Takes, one, with_positions};
 use crate::backend::Operand;
 use crate::error::require;
-use crate::shape::{broadcast, same_shape, with_size};
+use crate::shape::{self, same_shape, with_size};
 use crate::{DType, Result, Scalar, Spec};
 
 /// An op that a backend must implement. This enum never grows, so match it in full.
@@ -287,6 +288,33 @@ impl CompareOp {
 }
 
 #[inline]
+pub(super) fn broadcast(op: &Primitive, call: &mut Broadcast<'_>) {
+    match op {
+        Primitive::Binary(_) | Primitive::Compare(_) | Primitive::Select => call.all(),
+        Primitive::Matmul { .. } => {
+            let (rank, left) = (call.result.len(), call.operands[0].shape());
+            let depth = left[left.len() - 1];
+            call.some(0..1, &with_size(call.result, rank - 1, depth));
+            call.some(1..2, &with_size(call.result, rank - 2, depth));
+        }
+        Primitive::Fill { .. }
+        | Primitive::Iota { .. }
+        | Primitive::RandomBits { .. }
+        | Primitive::Copy
+        | Primitive::Cast { .. }
+        | Primitive::Bitcast { .. }
+        | Primitive::WriteSlice { .. }
+        | Primitive::Unary(_)
+        | Primitive::Reduce { .. }
+        | Primitive::ArgReduce { .. }
+        | Primitive::Scan { .. }
+        | Primitive::Sort { .. }
+        | Primitive::Gather { .. }
+        | Primitive::Scatter { .. } => {}
+    }
+}
+
+#[inline]
 pub(super) fn infer(primitive: &Primitive, check: Check<'_>) -> Result<Specs> {
     let op = check.op;
     Ok(one(match *primitive {
@@ -338,7 +366,11 @@ pub(super) fn infer(primitive: &Primitive, check: Check<'_>) -> Result<Specs> {
         Primitive::Select => {
             let [condition, a, b] = check.operands()?;
             check.dtype(condition.dtype(), Takes::Bool)?;
-            let shape = broadcast(op, condition.shape(), &broadcast(op, a.shape(), b.shape())?)?;
+            let shape = shape::broadcast(
+                op,
+                condition.shape(),
+                &shape::broadcast(op, a.shape(), b.shape())?,
+            )?;
             Spec::new(shape, check.same_dtype(a, [b], Takes::Any)?)
         }
         Primitive::Reduce { op: reduce, dim } => {
@@ -409,7 +441,10 @@ pub(super) fn pair(check: Check<'_>, takes: Takes) -> Result<Spec> {
     if same_shape(a.shape(), b.shape()) {
         return Ok(a.spec());
     }
-    Ok(Spec::new(broadcast(check.op, a.shape(), b.shape())?, dtype))
+    Ok(Spec::new(
+        shape::broadcast(check.op, a.shape(), b.shape())?,
+        dtype,
+    ))
 }
 
 pub(super) fn has_extreme(check: Check<'_>, x: &Operand, dim: usize) -> Result<()> {
@@ -468,7 +503,7 @@ fn matmul(check: Check<'_>) -> Result<Spec> {
         check.op,
         "shapes {left:?} and {right:?} have inner sizes {k} and {inner}"
     );
-    let mut shape = broadcast(check.op, left_batch, right_batch)?;
+    let mut shape = shape::broadcast(check.op, left_batch, right_batch)?;
     shape.extend([*m, *n]);
     Ok(Spec::new(shape, dtype))
 }

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Takes};
 use super::index::IndexOp;
 use super::primitive::{Precision, Primitive};
@@ -64,6 +65,12 @@ pub(super) fn projected(
         with_size(x.shape(), x.rank() - 1, outputs),
         x.dtype(),
     ))
+}
+
+pub(super) fn broadcast(op: &ProductOp, _call: &mut Broadcast<'_>) {
+    match op {
+        ProductOp::Linear => {}
+    }
 }
 
 pub(super) fn decompose(

@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::{pack, unpack};
+use super::broadcast::Broadcast;
 use super::check::Check;
 use super::index;
 use super::index::rows_of;
@@ -108,7 +109,7 @@ pub(super) fn infer(op: &QuantizedOp, check: Check<'_>) -> Result<Spec> {
         QuantizedOp::HalfLinear { format, .. } => {
             let ([x, packed], bias) = check.operands_and_option()?;
             require!(
-                matches!(x.dtype(), DType::F16 | DType::BF16),
+                x.dtype().is_half(),
                 check.op,
                 "expected f16 or bf16, got {}",
                 x.dtype()
@@ -124,6 +125,17 @@ pub(super) fn infer(op: &QuantizedOp, check: Check<'_>) -> Result<Spec> {
             let [packed, ids] = check.operands()?;
             rows_of(check, unpacked(packed, format)?, ids, DType::F32)
         }
+    }
+}
+
+pub(super) fn broadcast(op: &QuantizedOp, _call: &mut Broadcast<'_>) {
+    match op {
+        QuantizedOp::Quantize { .. }
+        | QuantizedOp::Dequantize { .. }
+        | QuantizedOp::Linear { .. }
+        | QuantizedOp::Matmul { .. }
+        | QuantizedOp::Embedding { .. }
+        | QuantizedOp::HalfLinear { .. } => {}
     }
 }
 

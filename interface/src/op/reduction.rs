@@ -7,6 +7,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use super::Op;
+use super::broadcast::Broadcast;
 use super::check::{Check, Specs, Takes, one, with_positions};
 use super::primitive::{Extreme, Primitive, ReduceOp, has_extreme};
 use super::steps::widen;
@@ -100,6 +101,12 @@ pub(super) fn infer(reduction: &ReductionOp, check: Check<'_>) -> Result<Specs> 
             let shape = with_size(x.shape(), dim, k);
             Ok(with_positions(&shape, x.dtype()))
         }
+    }
+}
+
+pub(super) fn broadcast(op: &ReductionOp, _call: &mut Broadcast<'_>) {
+    match op {
+        ReductionOp::Over { .. } | ReductionOp::TopK { .. } => {}
     }
 }
 

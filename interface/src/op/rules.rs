@@ -3,6 +3,7 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Specs, one};
 use super::primitive::BinaryOp;
 use super::{
@@ -13,7 +14,7 @@ use crate::backend::Operand;
 use crate::dispatch;
 use crate::error::require;
 use crate::shape::checked_numel;
-use crate::{CoreError, DType, Device, Result, Spec, Tensor};
+use crate::{CoreError, DType, Device, Layout, Result, Spec, Tensor};
 
 impl Op {
     /// The name of the [`Tensor`](crate::Tensor) method that the op stands for.
@@ -75,6 +76,35 @@ pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
 #[inline]
 pub(crate) fn takes_pair_of(op: BinaryOp, dtype: DType) -> bool {
     primitive::binary_takes(op).allows(dtype)
+}
+
+/// Expands the operands that the op broadcasts. Gives the position and the former layout of each
+/// that changed.
+#[inline]
+pub(crate) fn broadcast(
+    op: &Op,
+    operands: &mut [Operand],
+    outputs: &[Spec],
+) -> Vec<(usize, Layout)> {
+    let mut call = Broadcast {
+        operands,
+        result: outputs[0].shape(),
+        former: Vec::new(),
+    };
+    match op {
+        Op::Elementwise(_) => call.all(),
+        Op::Primitive(op) => primitive::broadcast(op, &mut call),
+        Op::Copy(op) => copy::broadcast(op, &mut call),
+        Op::Reduction(op) => reduction::broadcast(op, &mut call),
+        Op::Index(op) => index::broadcast(op, &mut call),
+        Op::Product(op) => product::broadcast(op, &mut call),
+        Op::Transformer(op) => transformer::broadcast(op, &mut call),
+        Op::Vision(op) => vision::broadcast(op, &mut call),
+        Op::Quantized(op) => quantized::broadcast(op, &mut call),
+        Op::Backward(op) => backward::broadcast(op, &mut call),
+        Op::View(_) | Op::ToDevice | Op::Create(_) | Op::Custom(_) => {}
+    }
+    call.former
 }
 
 /// Runs a composite op as simpler ones. Half types are widened once on the way in, and rounded

@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Takes};
 use super::copy::aligned_positions;
 use super::reduction::centre;
@@ -144,6 +145,24 @@ fn attention_spec(check: Check<'_>) -> Result<Spec> {
         );
     }
     Ok(Spec::new([batch, heads, queries, value_width], dtype))
+}
+
+pub(super) fn broadcast(op: &TransformerOp, call: &mut Broadcast<'_>) {
+    match op {
+        TransformerOp::Rope { .. } => {
+            let last = call.result.len() - 1;
+            call.rest(1, &with_size(call.result, last, call.result[last] / 2));
+        }
+        TransformerOp::Attention { .. } => {
+            let keys = call.operands[1].shape()[2];
+            call.rest(3, &with_size(call.result, 3, keys));
+        }
+        TransformerOp::Softmax { .. }
+        | TransformerOp::LogSoftmax { .. }
+        | TransformerOp::LayerNorm { .. }
+        | TransformerOp::RmsNorm { .. }
+        | TransformerOp::CrossEntropy { .. } => {}
+    }
 }
 
 pub(super) fn decompose(op: &TransformerOp, inputs: &[Tensor]) -> Result<Tensor> {

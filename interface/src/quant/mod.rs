@@ -177,7 +177,7 @@ impl Weight for QuantizedTensor {
         };
         let bias = bias.map(widened).transpose()?;
         let (format, activations) = (self.format, self.activations);
-        if matches!(x.dtype(), DType::F16 | DType::BF16) {
+        if x.dtype().is_half() {
             let op = QuantizedOp::HalfLinear {
                 format,
                 activations,

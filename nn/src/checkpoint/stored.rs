@@ -65,9 +65,7 @@ impl Stored {
     /// The tensor's dtype, if it is a half type that `device` cannot hold. It is uploaded as `f32`.
     pub(crate) fn widened_on_host(&self, device: &Device) -> Option<DType> {
         match self.encoding {
-            Encoding::Dense(half @ (DType::F16 | DType::BF16)) if !device.stores_dtype(half) => {
-                Some(half)
-            }
+            Encoding::Dense(half) if half.is_half() && !device.stores_dtype(half) => Some(half),
             _ => None,
         }
     }

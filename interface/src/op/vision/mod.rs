@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 pub use window::Window;
 use window::{check_groups, filtered, pool, slide, spread};
 
+use super::broadcast::Broadcast;
 use super::check::{Check, Takes};
 use super::steps::{along_dim, widen};
 use crate::error::require;
@@ -125,6 +126,16 @@ pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Spec> {
             }
             Ok(x.spec())
         }
+    }
+}
+
+pub(super) fn broadcast(op: &VisionOp, _call: &mut Broadcast<'_>) {
+    match op {
+        VisionOp::Conv2d { .. }
+        | VisionOp::ConvTranspose2d { .. }
+        | VisionOp::MaxPool2d { .. }
+        | VisionOp::AvgPool2d { .. }
+        | VisionOp::BatchNorm { .. } => {}
     }
 }
 
