@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use tensorjack::backend::{Backend, Buffer, Operand};
 use tensorjack::{CoreError, Result, Spec};
 
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::Input;
 
 /// The CPU backend, as the kernel of a [`CustomOp`](tensorjack::op::CustomOp) uses it.

@@ -5,7 +5,7 @@ use std::any::Any;
 use candle_core::DType as CandleDType;
 use tensorjack::{CoreError, DType, Device, Result, Spec, Tensor};
 
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::storage::{Data, Storage, candle_bytes};
 
 const DTYPES: [(DType, CandleDType); 8] = [

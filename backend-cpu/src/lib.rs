@@ -12,7 +12,9 @@
 //! ```
 
 mod backend;
+mod composites;
 mod convert;
+mod cpu;
 mod custom;
 mod input;
 mod interop;
@@ -30,7 +32,6 @@ pub use custom::{CpuKernel, HostSlice};
 pub use interop::{from_candle, from_candle_shared, to_candle};
 pub use parallel::{set_threads, threads};
 pub use provider::provider;
-
 use tensorjack::{Device, DeviceConfig, Result};
 
 /// The CPU device: the same one that [`tensorjack::get_device`] gives.

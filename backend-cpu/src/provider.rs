@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tensorjack::Result;
 use tensorjack::backend::{Backend, DeviceInfo, Provider};
 
-use crate::backend;
 use crate::simd::Level;
 
 /// Offers the CPU. Pass it to [`tensorjack::register`] where linking does not register it.
@@ -31,6 +30,6 @@ impl Provider for Cpu {
     }
 
     fn open(&self, _: usize) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(backend::Cpu::new(Level::from_env()?)))
+        Ok(Arc::new(crate::cpu::Cpu::new(Level::from_env()?)))
     }
 }

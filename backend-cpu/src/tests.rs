@@ -8,7 +8,7 @@ use tensorjack::quant::{QuantFormat, QuantizedTensor};
 use tensorjack::{Device, Result, Tensor};
 use tensorjack_conformance::Suite;
 
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::simd::Level;
 
 fn device(level: Level) -> Device {

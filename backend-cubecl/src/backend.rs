@@ -10,9 +10,9 @@ use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, DType, Device, HostBytes, Result, Spec};
 
 use crate::device::{Doubts, Faults, Gpu, Guarded, Hardware, Variants};
-use crate::fusion::{self, Backlog, Function, Node, View};
+use crate::fusion::{Backlog, Node, View};
 use crate::ir::Cores;
-use crate::kernels::Producer;
+use crate::state::GpuBackend;
 use crate::{composites, primitives};
 
 /// Makes a backend from a client of any CubeCL runtime.
@@ -142,14 +142,6 @@ pub fn unfused(device: &Device) -> Result<Device> {
     })))
 }
 
-pub(crate) struct GpuBackend {
-    pub(crate) gpu: Gpu,
-    info: DeviceInfo,
-    has_f64: bool,
-    /// `None` when fusion is off.
-    backlog: Option<Backlog>,
-}
-
 impl GpuBackend {
     pub(crate) fn downcast(backend: &dyn Backend) -> Option<&Self> {
         (backend as &dyn Any).downcast_ref()
@@ -159,43 +151,6 @@ impl GpuBackend {
         Self::downcast(backend).ok_or_else(|| {
             CoreError::invalid_argument(op, format!("{} is not a CubeCL device", backend.info()))
         })
-    }
-
-    /// The buffer for a result that waits, and that may go on waiting if fusion is on.
-    pub(crate) fn hand_over(&self, node: Arc<Node>) -> Result<Buffer> {
-        match &self.backlog {
-            _ if node.is_oversize() => Ok(Buffer::new(node)),
-            Some(backlog) => Ok(backlog.add(&self.gpu, node)),
-            None => node.memory(&self.gpu).map(|_| Buffer::new(node)),
-        }
-    }
-
-    /// The buffer for the results of what `make` builds from `inputs`.
-    pub(crate) fn produce<P: Into<Producer>>(
-        &self,
-        inputs: &[Operand],
-        make: impl FnOnce(&[View]) -> Result<P>,
-    ) -> Result<Vec<Buffer>> {
-        let views = View::all(&self.gpu, inputs)?;
-        let node = Node::queued(&self.gpu, make(&views)?.into(), &views)?;
-        Ok(vec![self.hand_over(node)?])
-    }
-
-    /// The buffer for the results of `function`, which may take a `constant`.
-    pub(crate) fn defer(
-        &self,
-        function: (Function, u64),
-        inputs: &[Operand],
-        output: &Spec,
-    ) -> Result<Vec<Buffer>> {
-        let node = fusion::defer(
-            &self.gpu,
-            function,
-            View::all(&self.gpu, inputs)?,
-            output.numel(),
-            output.dtype(),
-        )?;
-        Ok(vec![self.hand_over(node)?])
     }
 }
 
@@ -249,7 +204,7 @@ impl Backend for GpuBackend {
     }
 
     fn support(&self, op: &Op, inputs: &[Operand]) -> Support {
-        if matches!(op, Op::Primitive(_)) || composites::takes(&self.gpu, op, inputs) {
+        if matches!(op, Op::Primitive(_)) || composites::select(self, op, inputs).is_some() {
             Support::Strided
         } else {
             Support::Declined
@@ -262,7 +217,8 @@ impl Backend for GpuBackend {
         inputs: &mut [Operand],
         outputs: &[Spec],
     ) -> Result<Vec<Buffer>> {
-        composites::run(self, op, inputs, &outputs[0])
+        let missing = || CoreError::not_implemented(format!("a GPU kernel for {}", op.name()));
+        composites::select(self, op, inputs).ok_or_else(missing)?(&outputs[0])
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -13,9 +13,9 @@ use cubecl::prelude::{
 use tensorjack::backend::{Backend, Buffer, Operand};
 use tensorjack::{CoreError, Result, Spec};
 
-use crate::backend::GpuBackend;
 use crate::call::Call;
 use crate::ir::{GROUP_SIZE, U32};
+use crate::state::GpuBackend;
 
 /// A kernel, as the values that decide its code. Each distinct value is compiled once.
 pub trait GpuKernel: Clone + Debug + Eq + Hash + Send + Sync + 'static {

@@ -15,7 +15,7 @@ mod ir;
 mod kernels;
 mod numeric;
 mod primitives;
-mod training;
+mod state;
 
 pub use backend::{GpuBuilder, unfused};
 /// The version of CubeCL that the kernels use. `#[cube]` needs this name in scope.

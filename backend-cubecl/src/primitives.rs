@@ -5,11 +5,11 @@ use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::Primitive;
 use tensorjack::{DType, Layout, Result, Scalar, Spec};
 
-use crate::backend::GpuBackend;
 use crate::call::Call;
 use crate::device::{Array, Doubts, Gpu};
 use crate::fusion::{self, Function, Node, View};
 use crate::kernels::{self, Product};
+use crate::state::GpuBackend;
 
 pub(crate) fn run(
     backend: &GpuBackend,

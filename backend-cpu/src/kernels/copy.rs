@@ -8,8 +8,8 @@ use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Layout, Result, Spec};
 
 use super::{STRIP, TASK, around, rows_a_task, vector};
-use crate::backend::Cpu;
 use crate::convert::{Wide, with_bits, with_wide};
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch, copy_run};
 use crate::parallel;
 use crate::simd::{Level, dispatch};
@@ -242,4 +242,25 @@ pub(crate) fn cat(cpu: &Cpu, inputs: &[Operand], dim: usize, output: &Spec) -> R
         }
         Ok(())
     })
+}
+
+impl Cpu {
+    /// A result that `fill` computes in `f32`, rounded afterwards if `output` is a half type.
+    pub(crate) fn filled_as_f32(
+        &self,
+        output: &Spec,
+        fill: impl FnOnce(&mut [f32]) -> Result<()>,
+    ) -> Result<Buffer> {
+        let wide = self.filled(output.numel() * size_of::<f32>(), |bytes| {
+            fill(bytemuck::cast_slice_mut(bytes))
+        })?;
+        if output.dtype() == DType::F32 {
+            return Ok(wide);
+        }
+        cast(
+            self,
+            &Operand::new(wide, Layout::dense(output.shape()), DType::F32),
+            output.dtype(),
+        )
+    }
 }

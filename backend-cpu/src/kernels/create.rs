@@ -5,8 +5,8 @@ use tensorjack::backend::Buffer;
 use tensorjack::{Result, Scalar, Spec};
 
 use super::TASK;
-use crate::backend::Cpu;
 use crate::convert::{Wide, with_bits};
+use crate::cpu::Cpu;
 use crate::parallel;
 use crate::simd::dispatch;
 

@@ -10,8 +10,8 @@ use super::arithmetic::{self, Arithmetic, maximum, minimum, vectorized};
 use super::copy::untransposed;
 use super::vector::splat;
 use super::{STRIP, TASK, math, task_len};
-use crate::backend::Cpu;
 use crate::convert::{Wide, each, with_bits, with_wide};
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::{Level, dispatch};
@@ -164,43 +164,53 @@ pub(crate) fn with_scalar(
     })
 }
 
-/// Whether [`fused`] takes `op`.
-pub(crate) fn is_fused(op: ElementwiseOp) -> bool {
+/// Computes a run of elements.
+type OnePass = fn(Level, &[f32], &mut [f32]);
+
+/// The composite functions that take one pass.
+pub(crate) fn function(op: ElementwiseOp) -> Option<OnePass> {
     use ElementwiseOp::*;
-    matches!(
-        op,
-        Rsqrt | Sigmoid | Silu | Gelu | GeluTanh | Relu | Clamp { .. }
-    )
+    Some(match op {
+        Rsqrt => |level, x, out| each(level, x, out, |x| 1.0 / x.sqrt()),
+        Relu => |level, x, out| each(level, x, out, |x| maximum(x, 0.0)),
+        Sigmoid => |level, x, out| {
+            vectorized!(level, x, out, |simd, x| math::times_sigmoid(
+                simd,
+                splat(simd, 1.0),
+                x
+            ))
+        },
+        Silu => {
+            |level, x, out| vectorized!(level, x, out, |simd, x| math::times_sigmoid(simd, x, x))
+        }
+        Gelu => |level, x, out| vectorized!(level, x, out, |simd, x| math::gelu(simd, x)),
+        GeluTanh => |level, x, out| vectorized!(level, x, out, |simd, x| math::gelu_tanh(simd, x)),
+        _ => return None,
+    })
 }
 
-/// Composite functions in one pass, for the dtypes that compute in `f32`.
-pub(crate) fn fused(
+pub(crate) fn apply(
     cpu: &Cpu,
-    op: ElementwiseOp,
+    function: OnePass,
     inputs: &mut [Operand],
     output: &Spec,
 ) -> Result<Buffer> {
-    let level = cpu.level;
-    map(cpu, inputs, output, &|x: &[f32], _, out| match op {
-        ElementwiseOp::Rsqrt => each(level, x, out, |x| 1.0 / x.sqrt()),
-        ElementwiseOp::Sigmoid => vectorized!(level, x, out, |simd, x| math::times_sigmoid(
-            simd,
-            splat(simd, 1.0),
-            x
-        )),
-        ElementwiseOp::Silu => {
-            vectorized!(level, x, out, |simd, x| math::times_sigmoid(simd, x, x))
-        }
-        ElementwiseOp::Gelu => vectorized!(level, x, out, |simd, x| math::gelu(simd, x)),
-        ElementwiseOp::GeluTanh => vectorized!(level, x, out, |simd, x| math::gelu_tanh(simd, x)),
-        ElementwiseOp::Clamp { min, max } => {
-            let (min, max) = (
-                min.map_or(f32::NEG_INFINITY, f32::from_scalar),
-                max.map_or(f32::INFINITY, f32::from_scalar),
-            );
-            each(level, x, out, |x| minimum(maximum(x, min), max));
-        }
-        _ => each(level, x, out, |x| maximum(x, 0.0)),
+    map(cpu, inputs, output, &|x: &[f32], _, out| {
+        function(cpu.level, x, out)
+    })
+}
+
+pub(crate) fn clamp(
+    cpu: &Cpu,
+    min: Option<Scalar>,
+    max: Option<Scalar>,
+    inputs: &mut [Operand],
+    output: &Spec,
+) -> Result<Buffer> {
+    let min = min.map_or(f32::NEG_INFINITY, f32::from_scalar);
+    let max = max.map_or(f32::INFINITY, f32::from_scalar);
+    map(cpu, inputs, output, &|x: &[f32], _, out| {
+        each(cpu.level, x, out, |x| minimum(maximum(x, min), max));
     })
 }
 

@@ -8,7 +8,7 @@ use tensorjack::{Result, Spec};
 
 use super::arithmetic::maximum;
 use super::rows_a_task;
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch, copy_run};
 use crate::parallel;
 use crate::simd::dispatch;

@@ -7,7 +7,7 @@ use tensorjack::{Result, Spec};
 use super::copy::untransposed;
 use super::vector::{self, load_partial, splat};
 use super::{STRIP, math, task_len};
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::dispatch;

@@ -14,7 +14,7 @@ use super::copy::f32_rows;
 use super::product::Matrices;
 use super::rows::exponentiate;
 use super::vector;
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::simd::{Level, dispatch};
 

@@ -7,7 +7,7 @@ use tensorjack::{Result, Spec};
 use super::add_bias;
 use super::blocked::{self, Right, Sizes};
 use super::tile::Rows;
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch, copy_run};
 use crate::kernels::copy::{contiguous, f32_rows};
 use crate::kernels::pool::within_image;

@@ -5,7 +5,7 @@ use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Result, Spec};
 
 use super::blocked::Sizes;
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::interop::candle_error;
 use crate::kernels::rows_a_task;

@@ -13,23 +13,22 @@ mod packed;
 mod pairs;
 mod unpack;
 
-pub(crate) use conv::conv2d;
-pub(crate) use packed::{dequantize, packed_embedding, packed_linear, packed_matmul};
-pub(crate) use unpack::unpacker;
-
 use std::borrow::Cow;
 
+use blocked::{Right, Sizes};
+pub(crate) use conv::conv2d;
+pub(crate) use packed::{dequantize, packed_embedding, packed_linear, packed_matmul};
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Layout, Result, Spec};
+use tile::Rows;
+pub(crate) use unpack::unpacker;
 
 use super::copy::{cast, f32_rows};
 use super::rows_a_task;
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch, Walk};
 use crate::parallel;
 use crate::simd::{Level, dispatch};
-use blocked::{Right, Sizes};
-use tile::Rows;
 
 /// The matrices in the last two dims of a float operand.
 pub(crate) struct Matrices<'a> {

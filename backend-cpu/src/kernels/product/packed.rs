@@ -9,7 +9,7 @@ use super::blocked::Right;
 use super::formats::for_format;
 use super::unpack::{Unpacker, unpacker};
 use super::{Flat, int8};
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::kernels::copy::contiguous;
 use crate::kernels::{index, rows_a_task};

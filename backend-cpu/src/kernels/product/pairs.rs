@@ -8,7 +8,7 @@ use tensorjack::{DType, Result};
 
 use super::blocked::{self, FEW_ROWS, Right, Sizes};
 use super::tile::{self, Panels, Region, Rows};
-use crate::backend::Cpu;
+use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::simd::x86::Avx512Bf16;
 use crate::simd::{Level, Path};
