@@ -9,8 +9,8 @@ use tensorjack::backend::{Backend, Buffer, DeviceInfo, KernelVariant, Meter, Ope
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, DType, Device, HostBytes, Result, Spec};
 
-use crate::device::{Doubts, Faults, Gpu, Guarded, Hardware, Variants};
-use crate::fusion::{Backlog, Node, View};
+use crate::device::{Faults, Gpu, Guarded, Hardware, PendingChecks, Variants};
+use crate::fusion::{Node, PendingNodes, View};
 use crate::ir::Cores;
 use crate::state::GpuBackend;
 use crate::{composites, primitives};
@@ -111,7 +111,7 @@ impl<R: Runtime> GpuBuilder<R> {
             gpu,
             info,
             has_f64: self.has_math_library,
-            backlog: fuses.then(Backlog::default),
+            pending: fuses.then(PendingNodes::default),
         }))
     }
 }
@@ -138,7 +138,7 @@ pub fn unfused(device: &Device) -> Result<Device> {
         gpu: gpu.clone(),
         info: info.clone(),
         has_f64: *has_f64,
-        backlog: None,
+        pending: None,
     })))
 }
 
@@ -177,7 +177,7 @@ impl Backend for GpuBackend {
     fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer> {
         Ok(Buffer::new(Node::stored(
             self.gpu.upload(&bytes, dtype)?.memory,
-            Doubts::default(),
+            PendingChecks::default(),
         )))
     }
 
@@ -190,7 +190,7 @@ impl Backend for GpuBackend {
         self.gpu.download(
             &*node.memory(&self.gpu)?,
             layout.numel() * dtype.size(),
-            &node.doubts,
+            &node.checks,
         )
     }
 
@@ -222,9 +222,9 @@ impl Backend for GpuBackend {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.backlog
+        self.pending
             .iter()
-            .try_for_each(|backlog| backlog.run(&self.gpu))?;
+            .try_for_each(|pending| pending.run(&self.gpu))?;
         self.gpu.wait()
     }
 

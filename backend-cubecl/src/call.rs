@@ -1,17 +1,17 @@
-//! The operands of a kernel that runs at once, and the doubts that its results inherit.
+//! The operands of a kernel that runs at once, and the pending index checks that its results inherit.
 
 use std::borrow::Cow;
 
 use tensorjack::Result;
 use tensorjack::backend::{Buffer, Operand};
 
-use crate::device::{Array, Doubts, Gpu, IndexFlag};
-use crate::fusion::{Node, View, doubts_of};
+use crate::device::{Array, Gpu, IndexFlag, PendingChecks};
+use crate::fusion::{Node, View, checks_of};
 
 pub(crate) struct Call<'a> {
     gpu: &'a Gpu,
     pub(crate) arrays: Vec<Array>,
-    doubts: Doubts,
+    checks: PendingChecks,
 }
 
 impl<'a> Call<'a> {
@@ -25,14 +25,14 @@ impl<'a> Call<'a> {
         Ok(Self {
             gpu,
             arrays,
-            doubts: doubts_of(&views),
+            checks: checks_of(&views),
         })
     }
 
     pub(crate) fn results(&self, arrays: impl IntoIterator<Item = Array>) -> Vec<Buffer> {
         arrays
             .into_iter()
-            .map(|array| Buffer::new(Node::stored(array.memory, self.doubts.clone())))
+            .map(|array| Buffer::new(Node::stored(array.memory, self.checks.clone())))
             .collect()
     }
 
@@ -43,12 +43,12 @@ impl<'a> Call<'a> {
         dim: usize,
         launch: impl FnOnce(IndexFlag<'_>) -> Result<Array>,
     ) -> Result<Vec<Buffer>> {
-        let (result, doubt) = self
+        let (result, check) = self
             .gpu
             .checking_indices(op, self.arrays[0].shape()[dim], launch)?;
         Ok(vec![Buffer::new(Node::stored(
             result.memory,
-            Doubts::of([&self.doubts, &doubt]),
+            PendingChecks::of([&self.checks, &check]),
         ))])
     }
 }

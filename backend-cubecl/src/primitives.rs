@@ -6,7 +6,7 @@ use tensorjack::op::Primitive;
 use tensorjack::{DType, Layout, Result, Scalar, Spec};
 
 use crate::call::Call;
-use crate::device::{Array, Doubts, Gpu};
+use crate::device::{Array, Gpu, PendingChecks};
 use crate::fusion::{self, Function, Node, View};
 use crate::kernels::{self, Product};
 use crate::state::GpuBackend;
@@ -82,7 +82,7 @@ pub(crate) fn run(
 fn write_slice(gpu: &Gpu, inputs: &mut [Operand], dim: usize, start: usize) -> Result<Vec<Buffer>> {
     let unshared = fusion::unshared(&mut inputs[0]);
     let (x, source) = (View::new(gpu, &inputs[0])?, View::new(gpu, &inputs[1])?);
-    let doubts = Doubts::of([&x.node.doubts, &source.node.doubts]);
+    let checks = PendingChecks::of([&x.node.checks, &source.node.checks]);
     let result = match unshared {
         Some(memory) => Array {
             memory,
@@ -106,7 +106,7 @@ fn write_slice(gpu: &Gpu, inputs: &mut [Operand], dim: usize, start: usize) -> R
         start * strides[dim],
     );
     fusion::write_into(gpu, source, &result.viewed(slice))?;
-    Ok(vec![Buffer::new(Node::stored(result.memory, doubts))])
+    Ok(vec![Buffer::new(Node::stored(result.memory, checks))])
 }
 
 /// The bits of `value` as an element.

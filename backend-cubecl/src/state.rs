@@ -6,7 +6,7 @@ use tensorjack::backend::{Buffer, DeviceInfo, Operand};
 use tensorjack::{Result, Spec};
 
 use crate::device::Gpu;
-use crate::fusion::{self, Backlog, Function, Node, View};
+use crate::fusion::{self, Function, Node, PendingNodes, View};
 use crate::kernels::Producer;
 
 pub(crate) struct GpuBackend {
@@ -14,15 +14,15 @@ pub(crate) struct GpuBackend {
     pub(crate) info: DeviceInfo,
     pub(crate) has_f64: bool,
     /// `None` when fusion is off.
-    pub(crate) backlog: Option<Backlog>,
+    pub(crate) pending: Option<PendingNodes>,
 }
 
 impl GpuBackend {
     /// The buffer for a result that waits, and that may go on waiting if fusion is on.
     pub(crate) fn hand_over(&self, node: Arc<Node>) -> Result<Buffer> {
-        match &self.backlog {
+        match &self.pending {
             _ if node.is_oversize() => Ok(Buffer::new(node)),
-            Some(backlog) => Ok(backlog.add(&self.gpu, node)),
+            Some(pending) => Ok(pending.add(&self.gpu, node)),
             None => node.memory(&self.gpu).map(|_| Buffer::new(node)),
         }
     }

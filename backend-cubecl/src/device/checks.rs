@@ -45,11 +45,11 @@ impl Check {
 
 /// The checks that a value depends on and that are not known to have passed.
 #[derive(Clone, Default)]
-pub(crate) struct Doubts(Vec<Arc<Check>>);
+pub(crate) struct PendingChecks(Vec<Arc<Check>>);
 
-impl Doubts {
-    pub(crate) fn of<'a>(sources: impl IntoIterator<Item = &'a Doubts>) -> Doubts {
-        let all = sources.into_iter().flat_map(|doubts| &doubts.0);
+impl PendingChecks {
+    pub(crate) fn of<'a>(sources: impl IntoIterator<Item = &'a PendingChecks>) -> PendingChecks {
+        let all = sources.into_iter().flat_map(|checks| &checks.0);
         let mut open: Vec<_> = all
             .filter(|check| check.failed.get() != Some(&false))
             .cloned()
@@ -63,7 +63,7 @@ impl Doubts {
         {
             open.truncate(first + 1);
         }
-        Doubts(open)
+        PendingChecks(open)
     }
 }
 
@@ -120,13 +120,13 @@ impl Gpu {
         Ok(self.checks.flags.get_or_init(|| zeros.memory))
     }
 
-    /// Runs `launch`, whose indices must be below `bound`, and gives the doubt on its result.
+    /// Runs `launch`, whose indices must be below `bound`, and gives the check on its result.
     pub(crate) fn checking_indices<T>(
         &self,
         op: Cow<'static, str>,
         bound: usize,
         launch: impl FnOnce(IndexFlag<'_>) -> Result<T>,
-    ) -> Result<(T, Doubts)> {
+    ) -> Result<(T, PendingChecks)> {
         let flags = self.flags()?;
         let (slot, ticket) = loop {
             let mut ledger = lock(&self.checks.ledger);
@@ -153,7 +153,7 @@ impl Gpu {
         });
         // Only now, or a read on another thread could pass the check before the kernel had run.
         lock(&self.checks.ledger).open.push(check.clone());
-        Ok((result?, Doubts(vec![check])))
+        Ok((result?, PendingChecks(vec![check])))
     }
 
     /// Reads `data` and, in the same transfer, the outcome of every open check.
@@ -191,7 +191,7 @@ impl Gpu {
         &self,
         memory: &Memory,
         bytes: usize,
-        doubts: &Doubts,
+        checks: &PendingChecks,
     ) -> Result<Vec<u8>> {
         let mut data = Vec::new();
         data.try_reserve_exact(bytes).map_err(|error| {
@@ -205,7 +205,7 @@ impl Gpu {
                 piece.ok_or_else(|| CoreError::kernel("the device returned too few bytes"))?,
             );
         }
-        let spoiled = doubts
+        let spoiled = checks
             .0
             .iter()
             .find(|check| check.failed.get() == Some(&true));

@@ -17,15 +17,14 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cubecl::ir::DeviceProperties;
-use tensorjack::backend::Meter;
-
 pub use cache::cache_folder;
-pub(crate) use checks::{Checks, Doubts, IndexFlag};
+pub(crate) use checks::{Checks, IndexFlag, PendingChecks};
 pub use client::Faults;
 pub(crate) use client::{Client, Guarded};
+use cubecl::ir::DeviceProperties;
 pub(crate) use launch::{Arguments, Kernel, Kernels};
 pub(crate) use memory::{Array, MAX_ELEMENTS, Memory, Pool, check_countable};
+use tensorjack::backend::Meter;
 pub(crate) use tuning::Choices;
 pub(crate) use usage::Usage;
 pub(crate) use variants::{Target, Variant, Variants};

@@ -6,7 +6,7 @@
 use tensorjack::op::BinaryOp::{Maximum, Mul, Sub};
 use tensorjack::{CoreError, DType, Result};
 
-use super::{Doubts, Gpu};
+use super::{Gpu, PendingChecks};
 use crate::fusion::{self, Function};
 
 const NAN: f32 = f32::NAN;
@@ -30,7 +30,11 @@ impl Gpu {
         let column = |i| gpu.upload(bytemuck::cast_slice(&CASES.map(|case| case[i])), DType::F32);
         let functions = [Mul, Sub, Maximum].map(|op| Function::Binary(op, DType::F32));
         let result = fusion::chain(&gpu, &column(0)?, &column(1)?, functions)?.memory;
-        let bytes = gpu.download(&result, size_of::<f32>() * CASES.len(), &Doubts::default())?;
+        let bytes = gpu.download(
+            &result,
+            size_of::<f32>() * CASES.len(),
+            &PendingChecks::default(),
+        )?;
         judge(bytemuck::pod_read_unaligned(&bytes))
     }
 }

@@ -4,7 +4,7 @@ use tensorjack::op::{Activations, BinaryOp, Precision, ReduceOp, UnaryOp};
 use tensorjack::quant::QuantFormat;
 use tensorjack::{CoreError, DType, Layout, Result};
 
-use super::{Array, Doubts, Gpu, Variant};
+use super::{Array, Gpu, PendingChecks, Variant};
 use crate::fusion::{self, Function, View};
 use crate::ir::Cores;
 use crate::kernels::{self, Producer, Product, Reduce};
@@ -122,7 +122,11 @@ fn sample(gpu: &Gpu, variant: Variant) -> Result<Vec<f32>> {
     let mut numbers = Vec::new();
     for result in results {
         let result = cast(&result, DType::F32)?;
-        let bytes = gpu.download(&result.memory, result.memory.bytes(), &Doubts::default())?;
+        let bytes = gpu.download(
+            &result.memory,
+            result.memory.bytes(),
+            &PendingChecks::default(),
+        )?;
         numbers.extend(
             bytes
                 .chunks_exact(4)

@@ -5,9 +5,9 @@
 //! Products, reductions and norms wait too, as [`Producer`]s. The program over one becomes its
 //! epilogue, and a program under one its prologue (a [`Source`]).
 
-mod backlog;
 mod function;
 mod oversize;
+mod pending;
 mod plan;
 mod program;
 mod source;
@@ -16,16 +16,16 @@ use std::cmp::Reverse;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+pub(crate) use function::Function;
+pub(crate) use oversize::{arg_reduce, reduce};
+pub(crate) use pending::PendingNodes;
+pub(crate) use program::{Code, Fused, Program, RUN};
+pub(crate) use source::{Contents, Source};
 use tensorjack::backend::Operand;
 use tensorjack::{CoreError, DType, Layout, Result};
 
-use crate::device::{Array, Doubts, Gpu, MAX_ELEMENTS, Memory, check_countable, lock};
+use crate::device::{Array, Gpu, MAX_ELEMENTS, Memory, PendingChecks, check_countable, lock};
 use crate::kernels::Producer;
-pub(crate) use backlog::Backlog;
-pub(crate) use function::Function;
-pub(crate) use oversize::{arg_reduce, reduce};
-pub(crate) use program::{Code, Fused, Program, RUN};
-pub(crate) use source::{Contents, Source};
 
 /// The most ops and operands that may wait under one node. It bounds the size of a kernel, the
 /// memory that waiting ops hold on to, and the depth of every recursion here.
@@ -37,7 +37,7 @@ const MAX_OVERSIZE_WEIGHT: usize = 1024;
 pub(crate) struct Node {
     state: Mutex<State>,
     bytes: usize,
-    pub(crate) doubts: Doubts,
+    pub(crate) checks: PendingChecks,
     /// Whether a kernel has computed this on the way to something else. If it is wanted again it
     /// is stored, so that nothing is computed more than twice.
     was_inlined: AtomicBool,
@@ -71,30 +71,30 @@ impl Expression {
     }
 }
 
-pub(crate) fn doubts_of(views: &[View]) -> Doubts {
-    Doubts::of(views.iter().map(|view| &view.node.doubts))
+pub(crate) fn checks_of(views: &[View]) -> PendingChecks {
+    PendingChecks::of(views.iter().map(|view| &view.node.checks))
 }
 
 impl Node {
-    fn new(state: State, bytes: usize, doubts: Doubts) -> Arc<Node> {
+    fn new(state: State, bytes: usize, checks: PendingChecks) -> Arc<Node> {
         Arc::new(Node {
             state: Mutex::new(state),
             bytes,
-            doubts,
+            checks,
             was_inlined: AtomicBool::new(false),
         })
     }
 
-    pub(crate) fn stored(memory: Arc<Memory>, doubts: Doubts) -> Arc<Node> {
+    pub(crate) fn stored(memory: Arc<Memory>, checks: PendingChecks) -> Arc<Node> {
         let bytes = memory.bytes();
-        Node::new(State::Stored(memory), bytes, doubts)
+        Node::new(State::Stored(memory), bytes, checks)
     }
 
     /// The node for a producer's results, without computing them.
     pub(crate) fn queued(gpu: &Gpu, producer: Producer, operands: &[View]) -> Result<Arc<Node>> {
         let bytes = gpu.bytes_for(producer.count(), producer.dtype())?;
         let state = State::Queued(Arc::new(producer));
-        Ok(Node::new(state, bytes, doubts_of(operands)))
+        Ok(Node::new(state, bytes, checks_of(operands)))
     }
 
     fn state(&self) -> State {
@@ -161,7 +161,7 @@ impl View {
     }
 
     pub(crate) fn of(array: &Array) -> View {
-        let node = Node::stored(array.memory.clone(), Doubts::default());
+        let node = Node::stored(array.memory.clone(), PendingChecks::default());
         View {
             node,
             layout: array.layout.clone(),
@@ -260,7 +260,7 @@ pub(crate) fn defer(
     {
         heaviest.node.memory(gpu)?;
     }
-    let (weight, doubts) = (weight(), doubts_of(&operands));
+    let (weight, checks) = (weight(), checks_of(&operands));
     let expression = Expression {
         function,
         constant,
@@ -272,7 +272,7 @@ pub(crate) fn defer(
     Ok(Node::new(
         State::Waiting(Arc::new(expression)),
         bytes,
-        doubts,
+        checks,
     ))
 }
 

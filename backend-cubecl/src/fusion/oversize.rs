@@ -157,7 +157,7 @@ fn by_parts(
         )?;
     }
     Ok(View {
-        node: Node::stored(results.memory, x.node.doubts.clone()),
+        node: Node::stored(results.memory, x.node.checks.clone()),
         layout: results.layout,
         dtype,
     })
@@ -198,7 +198,7 @@ pub(crate) fn reduce(gpu: &Gpu, x: &View, op: ReduceOp, dim: usize) -> Result<Ar
 pub(crate) fn arg_reduce(gpu: &Gpu, x: &View, op: Extreme, dim: usize) -> Result<Arc<Node>> {
     let Some(cut) = dim_to_cut(x, (0..x.shape().len()).filter(|&other| other != dim)) else {
         let positions = kernels::arg_reduce(gpu, x, op, dim)?;
-        return Ok(Node::stored(positions.memory, x.node.doubts.clone()));
+        return Ok(Node::stored(positions.memory, x.node.checks.clone()));
     };
     let of_part = |part: View| arg_reduce(gpu, &part, op, dim);
     Ok(by_parts(gpu, x, [cut, dim], DType::U32, of_part)?.node)

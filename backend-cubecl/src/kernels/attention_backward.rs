@@ -8,7 +8,7 @@ use tensorjack::{DType, Result};
 
 use super::Rank;
 use super::attention::pairs_seen;
-use super::lanes::Team;
+use super::partition::RowGroup;
 use super::reduce::{add_parts, parts};
 use super::rows::{Reader, Rows, RowsKind};
 use super::tile::{Grid, SIDE, Sums, Tile, sweep};
@@ -355,11 +355,11 @@ fn statistics(walk: &Walk) {
             weighted.set(new_weighted);
         }
     });
-    let team = Team {
+    let group = RowGroup {
         lanes: uint(SIDE),
         spacing: uint(1),
     };
-    team.combine(states.as_flattened(), |ours, theirs| {
+    group.combine(states.as_flattened(), |ours, theirs| {
         let merge = |(a, b): (&[Value], &[Value])| {
             let peak = a[0].max(b[0]);
             let [of_a, of_b] = [a, b].map(|state| exp(state[0] - peak));

@@ -3,8 +3,8 @@
 use tensorjack::{DType, Result};
 
 use super::gather::IndexCheck;
-use super::lanes::{Lane, Lanes};
 use super::normalize::Share;
+use super::partition::{RowPartition, RowThread};
 use super::reduce::{add_parts, parts};
 use super::rows::{Reader, Rows, RowsKind};
 use crate::device::{Arguments, Array, Gpu, IndexFlag, Kernel};
@@ -32,7 +32,7 @@ pub(crate) fn cross_entropy(
     };
 
     let items = rows.len / rows.kind().run as usize;
-    let mut arguments = Lanes::new(gpu, rows.count(), items, rows.is_contiguous())
+    let mut arguments = RowPartition::new(gpu, rows.count(), items, rows.is_contiguous())
         .unsplit()
         .arguments();
     rows.add_to(&mut arguments);
@@ -75,7 +75,7 @@ impl<'a> Targets<'a> {
 
     /// How many are not ignored.
     fn count(&self, gpu: &Gpu) -> Result<Array> {
-        let lanes = Lanes::new(gpu, 1, self.rows.len, true);
+        let lanes = RowPartition::new(gpu, 1, self.rows.len, true);
         let result = parts(gpu, lanes.splits, 1, DType::U32)?;
         let mut arguments = lanes.arguments();
         self.add_to(&mut arguments);
@@ -105,7 +105,7 @@ impl Kernel for CountTargets {
     const NAME: &'static str = "count_targets";
 
     fn write(&self) {
-        let (lane, target, result) = (Lane::new(), targets(self.0), Output::new(4));
+        let (lane, target, result) = (RowThread::new(), targets(self.0), Output::new(4));
         let count = Var::new(uint(0));
         lane.for_each_item(|row| count.set(target(row).1.select(count.get() + 1, count.get())));
         lane.add_up(&[count]);
@@ -125,7 +125,7 @@ impl Kernel for CrossEntropy {
     const NAME: &'static str = "cross_entropy";
 
     fn write(&self) {
-        let (lane, logits) = (Lane::new(), Reader::new(self.logits));
+        let (lane, logits) = (RowThread::new(), Reader::new(self.logits));
         let (class, counts) = targets(self.target)(lane.row);
         let class = IndexCheck::new().checked(counts.select(class, 0));
         let count = Input::new(4).load(uint(0));

@@ -2,7 +2,7 @@
 
 use tensorjack::Result;
 
-use super::lanes::{Lane, Lanes};
+use super::partition::{RowPartition, RowThread};
 use super::rows::{Reader, Rows, RowsKind};
 use crate::device::{Array, Gpu, Kernel};
 use crate::ir::{F32, Output, Value, Var, float, parameter};
@@ -31,7 +31,7 @@ pub(crate) fn norm_backward(
     }
     let rows = &operands[0];
     let items = rows.len / rows.kind().run as usize;
-    let mut arguments = Lanes::new(gpu, rows.count(), items, rows.is_contiguous())
+    let mut arguments = RowPartition::new(gpu, rows.count(), items, rows.is_contiguous())
         .unsplit()
         .arguments();
     operands.iter().for_each(|rows| rows.add_to(&mut arguments));
@@ -53,7 +53,7 @@ impl Kernel for NormBackward {
     const NAME: &'static str = "norm_backward";
 
     fn write(&self) {
-        let lane = Lane::new();
+        let lane = RowThread::new();
         let readers: Vec<_> = self.operands.iter().copied().map(Reader::new).collect();
         let (eps, run, dtype) = (
             parameter().as_float(),

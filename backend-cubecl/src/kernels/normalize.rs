@@ -2,7 +2,7 @@
 
 use tensorjack::{Layout, Result};
 
-use super::lanes::{Lane, Lanes};
+use super::partition::{RowPartition, RowThread};
 use super::rows::{Reader, Row, Rows, RowsKind};
 use super::{Map, MapParameters, Rank};
 use crate::device::{Arguments, Gpu, Kernel};
@@ -74,10 +74,10 @@ impl Normalize {
         }
     }
 
-    fn lanes(&self, gpu: &Gpu) -> Lanes {
+    fn lanes(&self, gpu: &Gpu) -> RowPartition {
         let rows = self.rows();
         let items = rows.len / rows.kind().run as usize;
-        Lanes::new(gpu, rows.count(), items, rows.is_contiguous()).unsplit()
+        RowPartition::new(gpu, rows.count(), items, rows.is_contiguous()).unsplit()
     }
 
     /// Adds what [`Norm::new`] declares.
@@ -135,7 +135,7 @@ impl Normalize {
 
     /// Adds what [`Staging::fill`] declares.
     pub(super) fn stage<'a>(&'a self, gpu: &Gpu, arguments: &mut Arguments<'a>) -> Staging {
-        self.lanes(gpu).add_team_to(arguments);
+        self.lanes(gpu).add_row_group_to(arguments);
         arguments.sizes([self.rows().count()]);
         Staging {
             norm: self.add_to(arguments),
@@ -171,7 +171,7 @@ impl Norm {
     }
 
     /// Gathers a row's statistics, and gives the bits of the run of results at any place in it.
-    fn row(&self, lane: &Lane, index: Value) -> impl Fn(Value) -> Vec<Value> {
+    fn row(&self, lane: &RowThread, index: Value) -> impl Fn(Value) -> Vec<Value> {
         let (row, run, dtype) = (self.x.row(index), self.x.kind.run, self.x.dtype());
         let len = self.x.len.to(F32);
         let share = Share {
@@ -222,7 +222,7 @@ impl Kernel for NormalizeRows {
     const NAME: &'static str = "normalize";
 
     fn write(&self) {
-        let (lane, norm, run) = (Lane::new(), Norm::new(self.norm), self.norm.x.run);
+        let (lane, norm, run) = (RowThread::new(), Norm::new(self.norm), self.norm.x.run);
         let (start, stride) = (MapParameters::new(self.rank).apply(lane.row), parameter());
         let (epilogue, results) = (Code::new(self.epilogue, run), norm.row(&lane, lane.row));
         lane.for_each_item(|item| {
@@ -241,7 +241,11 @@ pub(super) struct Staging {
 impl Staging {
     /// Gives the bits that a launch of its own would have stored. The whole workgroup must call it.
     pub(super) fn fill(self) -> Shared {
-        let (lane, rows, norm) = (Lane::in_every_team(), parameter(), Norm::new(self.norm));
+        let (lane, rows, norm) = (
+            RowThread::in_every_row_group(),
+            parameter(),
+            Norm::new(self.norm),
+        );
         let (stage, items) = (Shared::new(U32, 4, self.capacity / 4), norm.x.len / 4);
         for_range(0, rows, 1, |row| {
             let results = norm.row(&lane, row);
@@ -256,7 +260,7 @@ impl Staging {
 
 /// One lane's elements. Each method gathers the row's statistics, and gives the function to apply.
 pub(super) struct Share<'a> {
-    pub(super) lane: &'a Lane,
+    pub(super) lane: &'a RowThread,
     pub(super) row: Row<'a>,
     pub(super) run: u32,
     pub(super) len: Value,

@@ -3,7 +3,7 @@
 use tensorjack::op::Window;
 use tensorjack::{DType, Result};
 
-use super::lanes::{Lane, Lanes};
+use super::partition::{RowPartition, RowThread};
 use crate::device::{Arguments, Array, Gpu, Kernel};
 use crate::ir::{
     F32, Input, Output, Value, Var, float, for_range, parameter, parameters, thread_index, uint,
@@ -69,7 +69,7 @@ impl Pooling {
             },
         )?;
         let taps = self.kernel[0] * self.kernel[1];
-        let mut arguments = Lanes::new(gpu, result.layout.numel(), taps, taps >= WIDE)
+        let mut arguments = RowPartition::new(gpu, result.layout.numel(), taps, taps >= WIDE)
             .unsplit()
             .arguments();
         self.add_to([x.shape(), shape], &mut arguments);
@@ -195,7 +195,7 @@ impl Kernel for Pool {
     const NAME: &'static str = "pool";
 
     fn write(&self) {
-        let (&Self(dtype, gives), lane, [down, across]) = (self, Lane::new(), Axis::pair());
+        let (&Self(dtype, gives), lane, [down, across]) = (self, RowThread::new(), Axis::pair());
         let (line, left) = (lane.row / across.output, lane.row % across.output);
         let (x, top) = (images(dtype, line / down.output), line % down.output);
         let for_each_element = |body: &dyn Fn(Value, Value)| {

@@ -3,7 +3,7 @@
 use tensorjack::op::{Extreme, ReduceOp};
 use tensorjack::{DType, Result};
 
-use super::lanes::{Lane, Lanes};
+use super::partition::{RowPartition, RowThread};
 use super::rows::{Reader, Rows, RowsKind};
 use crate::device::{Array, Gpu, Kernel};
 use crate::fusion::{Code, Fused, Program, Source, View};
@@ -51,10 +51,10 @@ pub(crate) fn arg_reduce(gpu: &Gpu, x: &View, op: Extreme, dim: usize) -> Result
     Ok(result)
 }
 
-fn share(gpu: &Gpu, rows: &Rows<'_>) -> Lanes {
-    Lanes::new(
+fn share(gpu: &Gpu, rows: &Rows<'_>) -> RowPartition {
+    RowPartition::new(
         gpu,
-        rows.count() / rows.kind().abreast as usize,
+        rows.count() / rows.kind().rows_per_load as usize,
         rows.len / rows.kind().run as usize,
         rows.is_contiguous(),
     )
@@ -105,7 +105,7 @@ pub(super) fn add_parts(gpu: &Gpu, parts: Array, dtype: DType) -> Result<Array> 
 }
 
 fn fold(gpu: &Gpu, rows: Rows<'_>, multiplies: bool, dtype: DType, epilogue: &Fused) -> Result<()> {
-    let rows = rows.in_runs(4).four_abreast(epilogue.count);
+    let rows = rows.in_runs(4).four_rows_per_load(epilogue.count);
     let lanes = share(gpu, &rows);
     in_parts(
         gpu,
@@ -137,12 +137,18 @@ impl Kernel for Fold {
     const NAME: &'static str = "fold";
 
     fn write(&self) {
-        let (lane, x, RowsKind { run, abreast, .. }) = (Lane::new(), Reader::new(self.x), self.x);
-        let epilogue = Code::new(self.epilogue, abreast);
+        let (
+            lane,
+            x,
+            RowsKind {
+                run, rows_per_load, ..
+            },
+        ) = (RowThread::new(), Reader::new(self.x), self.x);
+        let epilogue = Code::new(self.epilogue, rows_per_load);
         let join = |a: Value, b: Value| if self.multiplies { a * b } else { a + b };
         let neutral = Value::constant(working_type(self.result), self.multiplies.into());
-        let totals: Vec<_> = (0..abreast).map(|_| Var::new(neutral)).collect();
-        let row = x.row(lane.row * abreast);
+        let totals: Vec<_> = (0..rows_per_load).map(|_| Var::new(neutral)).collect();
+        let row = x.row(lane.row * rows_per_load);
         lane.for_each_item(|item| {
             let numbers = row.numbers(item * run, run);
             for (total, run) in totals.iter().zip(numbers.chunks(run as usize)) {
@@ -158,7 +164,7 @@ impl Kernel for Fold {
                 .iter()
                 .map(|total| encode(self.result, total.get()))
                 .collect();
-            epilogue.store(lane.job * abreast, &bits);
+            epilogue.store(lane.job * rows_per_load, &bits);
         });
     }
 }
@@ -228,7 +234,7 @@ impl Kernel for Search {
     const NAME: &'static str = "search";
 
     fn write(&self) {
-        let (lane, x) = (Lane::new(), Reader::new(self.x));
+        let (lane, x) = (RowThread::new(), Reader::new(self.x));
         let [values, positions] = [self.values, self.positions].map(|it| Some(Code::new(it?, 1)));
         let rows = parameter();
         let (row, run, dtype) = (x.row(lane.row), self.x.run, self.x.dtype());

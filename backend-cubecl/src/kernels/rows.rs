@@ -62,7 +62,7 @@ pub(super) struct RowsKind {
     /// How many neighbours one load fetches.
     pub(super) run: u32,
     /// How many neighbouring rows one load fetches an element of.
-    pub(super) abreast: u32,
+    pub(super) rows_per_load: u32,
 }
 
 impl RowsKind {
@@ -95,7 +95,7 @@ pub(super) struct Rows<'a> {
     offset: usize,
     patches: Option<&'a Patches>,
     run: u32,
-    abreast: u32,
+    rows_per_load: u32,
 }
 
 impl<'a> Rows<'a> {
@@ -113,7 +113,7 @@ impl<'a> Rows<'a> {
             offset: 0,
             patches: None,
             run: 1,
-            abreast: 1,
+            rows_per_load: 1,
         }
     }
 
@@ -175,22 +175,22 @@ impl<'a> Rows<'a> {
 
     /// Reads `count` rows at once, if they are the columns of a matrix whose layout allows it. Each
     /// matrix has `rows` of them.
-    pub(super) fn abreast(self, count: u32, rows: usize) -> Self {
+    pub(super) fn with_rows_per_load(self, count: u32, rows: usize) -> Self {
         let allows = matches!(self.storage, Storage::Elements(_))
             && self.stride > 1
             && self.stride.is_multiple_of(count as usize)
             && self.starts.keeps_runs(count)
             && rows.is_multiple_of(count as usize);
         Self {
-            abreast: if allows { count } else { 1 },
+            rows_per_load: if allows { count } else { 1 },
             ..self
         }
     }
 
-    /// As [`abreast`](Self::abreast), if there is enough to read to repay a kernel of its own.
-    pub(super) fn four_abreast(self, rows: usize) -> Self {
+    /// As [`with_rows_per_load`](Self::with_rows_per_load), if there is enough to read to repay a kernel of its own.
+    pub(super) fn four_rows_per_load(self, rows: usize) -> Self {
         if self.is_large() {
-            self.abreast(4, rows)
+            self.with_rows_per_load(4, rows)
         } else {
             self
         }
@@ -228,7 +228,7 @@ impl<'a> Rows<'a> {
             storage: self.storage,
             rank: self.rank,
             run: self.run,
-            abreast: self.abreast,
+            rows_per_load: self.rows_per_load,
         }
     }
 
@@ -282,7 +282,7 @@ impl Reader {
 
     /// `stage` holds the elements, if they are staged.
     pub(super) fn with_stage(kind: RowsKind, stage: Option<Shared>) -> Self {
-        let at_once = kind.run * kind.abreast;
+        let at_once = kind.run * kind.rows_per_load;
         let elements = match (kind.origin, kind.storage) {
             (Origin::Staged, _) => Elements::Staged(stage.expect("only thin products stage")),
             (Origin::Prologue(program), _) => {
@@ -341,7 +341,7 @@ impl Reader {
             Elements::Memory(input) => input.load_run(place),
             Elements::Staged(shared) => shared.load(place / 4),
             // Opaque, or the prologue's last product could be fused into the kernel's first sum.
-            Elements::Prologue(code) => (0..self.kind.run * self.kind.abreast)
+            Elements::Prologue(code) => (0..self.kind.run * self.kind.rows_per_load)
                 .step_by(RUN as usize)
                 .flat_map(|i| code.run(place + i, &[]))
                 .map(Value::opaque)
@@ -367,7 +367,7 @@ pub(super) struct Row<'a> {
 
 impl Row<'_> {
     /// The bits of `count` elements. Both it and `first` are multiples of the run. Rows that are
-    /// read abreast give each element in turn for all of them.
+    /// loaded together give each element in turn for all of them.
     pub(super) fn bits(self, first: Value, count: u32) -> Vec<Value> {
         let reader = self.reader;
         let (kind, stride) = (reader.kind, reader.stride);

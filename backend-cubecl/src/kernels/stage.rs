@@ -19,7 +19,7 @@ pub(super) struct StageShape {
     pub(super) cores: Cores,
     pub(super) rows: u32,
     pub(super) depth: u32,
-    /// Whether a line is a row, or else one term of every row, as suits rows that are read abreast.
+    /// Whether a line is a row, or else one term of every row, as suits rows that are loaded together.
     pub(super) is_along_sum: bool,
     pub(super) copies: u32,
 }
@@ -110,7 +110,7 @@ impl Stage {
                 ),
             };
             // Rows past the last repeat it. Their results are dropped.
-            let source = reader.row(base + (first + row).min(count - reader.kind.abreast));
+            let source = reader.row(base + (first + row).min(count - reader.kind.rows_per_load));
             (row, term, source)
         };
         Feed {

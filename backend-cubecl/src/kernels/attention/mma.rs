@@ -108,7 +108,7 @@ impl Kernel for Attention {
         } = operands;
         let [k_stage, weights, v_stage] = self
             .shape
-            .stages(operands.v.kind.abreast == 1)
+            .stages(operands.v.kind.rows_per_load == 1)
             .map(Stage::new);
         let (scratch, first_row) = (Scratch::new(cores, 2), plane * FRAGMENT);
         let (row, half) = (lane / 2, lane % 2 * FRAGMENT);

@@ -10,12 +10,12 @@ mod operands;
 mod single;
 mod tiled;
 
+use operands::{JoinParts, Kind};
 use tensorjack::{DType, Layout, Result};
 
 use super::rows::Rows;
 use crate::device::{Arguments, Array, Gpu, Variant};
 use crate::ir::GROUP_SIZE;
-use operands::{JoinParts, Kind};
 
 /// The most keys times their width for one workgroup, which bounds the length of its loops.
 const MAX_PART: usize = 1 << 21;
@@ -68,7 +68,7 @@ pub(crate) fn attention(
         _ => None,
     };
     // The rows of a tile, and how many elements of a key and of a value a thread reads at once.
-    let (tile, run, abreast) = match on_cores {
+    let (tile, run, rows_per_load) = match on_cores {
         Some(_) => (mma::QUERIES, 8, 8),
         None if queries == 1 => (1, 8, 4),
         None => (tiled::QUERIES, 4, 1),
@@ -103,7 +103,11 @@ pub(crate) fn attention(
     } else {
         plain
     };
-    let operands = [q_rows, k_rows, Rows::along(v, 2).abreast(abreast, width)];
+    let operands = [
+        q_rows,
+        k_rows,
+        Rows::along(v, 2).with_rows_per_load(rows_per_load, width),
+    ];
     let mask = mask.as_ref().map(Rows::along_last);
 
     let mut arguments = Arguments::for_groups(splits * tiles);

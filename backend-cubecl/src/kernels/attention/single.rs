@@ -6,7 +6,7 @@ use crate::device::Kernel;
 use crate::ir::{
     F32, GROUP_SIZE, Shared, Var, barrier, float, for_range, thread_in_group, uint, when,
 };
-use crate::kernels::lanes::Team;
+use crate::kernels::partition::RowGroup;
 use crate::numeric::exp;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -22,8 +22,8 @@ impl Kernel for Attention {
     fn write(&self) {
         let (operands, thread, only) = (Operands::new(self.0, 1), thread_in_group(), uint(0));
         let [q, k, v] = self.0.operands;
-        let (step, across) = (q.run.max(k.run), self.0.columns / v.abreast);
-        let team = |spacing: u32| Team {
+        let (step, across) = (q.run.max(k.run), self.0.columns / v.rows_per_load);
+        let group = |spacing: u32| RowGroup {
             lanes: uint(GROUP_SIZE / spacing),
             spacing: uint(spacing),
         };
@@ -31,15 +31,15 @@ impl Kernel for Attention {
             operands.q.row(operands.query_index(only)),
             operands.scoring(only),
         );
-        let column = thread % across * v.abreast;
-        let last = operands.width - v.abreast;
+        let column = thread % across * v.rows_per_load;
+        let last = operands.width - v.rows_per_load;
         let values = operands
             .v
             .row(operands.head * operands.width + (operands.left + column).min(last));
 
         let weights = Shared::new(F32, 1, GROUP_SIZE);
         let [peak, total] = [lowest(), float(0.0)].map(Var::new);
-        let sums: Vec<_> = (0..v.abreast).map(|_| Var::new(float(0.0))).collect();
+        let sums: Vec<_> = (0..v.rows_per_load).map(|_| Var::new(float(0.0))).collect();
         for_range(operands.start, operands.end, GROUP_SIZE, |first| {
             let (key, dot) = (first + thread, Var::new(float(0.0)));
             let row = operands.k.row(operands.key_index(key));
@@ -57,7 +57,7 @@ impl Kernel for Attention {
             );
             let score = scoring.score(key, dot.get());
             let new_peak = Var::new(peak.get().max(score.value));
-            team(1).combine(&[new_peak], |ours, theirs| vec![ours[0].max(theirs[0])]);
+            group(1).combine(&[new_peak], |ours, theirs| vec![ours[0].max(theirs[0])]);
 
             let (rescale, weight) = (
                 exp(peak.get() - new_peak.get()),
@@ -77,8 +77,8 @@ impl Kernel for Attention {
                 }
             });
         });
-        team(1).add_up(&[total]);
-        team(across).add_up(&sums);
+        group(1).add_up(&[total]);
+        group(across).add_up(&sums);
 
         when(thread.lt(across), || {
             let sums = sums.iter().zip(0..).map(|(sum, i)| (column + i, sum.get()));

@@ -3,7 +3,7 @@
 use super::operands::{Kind, Operands, Score, lowest};
 use crate::device::Kernel;
 use crate::ir::{F32, Shared, Value, Var, float, for_range, uint};
-use crate::kernels::lanes::Team;
+use crate::kernels::partition::RowGroup;
 use crate::kernels::tile::{Grid, SIDE, Sums, Tile, sweep};
 use crate::numeric::exp;
 
@@ -42,7 +42,7 @@ impl Kernel for Attention {
             head * width + (left + column).min(width - 1)
         });
         let sums = Sums::new(F32, Grid::SQUARE, QUERIES, columns);
-        let team = Team {
+        let group = RowGroup {
             lanes: uint(SIDE),
             spacing: uint(1),
         };
@@ -78,7 +78,7 @@ impl Kernel for Attention {
                 )
             };
             let new_peaks: Vec<_> = scores.iter().zip(&peaks).map(highest).collect();
-            team.combine(&new_peaks, |ours, theirs| {
+            group.combine(&new_peaks, |ours, theirs| {
                 ours.iter().zip(theirs).map(|(a, &b)| a.max(b)).collect()
             });
 
@@ -103,7 +103,7 @@ impl Kernel for Attention {
                 );
             });
         });
-        team.add_up(&totals);
+        group.add_up(&totals);
 
         for (i, &offset) in own_rows.iter().enumerate() {
             let (column, total) = (Grid::SQUARE.column(), totals[i].get());

@@ -13,8 +13,8 @@ use crate::device::{Gpu, Kernel};
 use crate::fusion::{Contents, Fused};
 use crate::ir::{Value, Var, when};
 use crate::kernels::Producer;
-use crate::kernels::lanes::{Lane, Lanes};
 use crate::kernels::normalize::Staging;
+use crate::kernels::partition::{RowPartition, RowThread};
 use crate::kernels::reduce::in_parts;
 use crate::numeric::working_type;
 
@@ -27,12 +27,12 @@ impl FactorsKind {
 
 impl Product {
     /// It depends on the product alone, so that fusing changes no bit.
-    fn shared_out(&self, gpu: &Gpu) -> (Factors<'_>, Lanes) {
+    fn shared_out(&self, gpu: &Gpu) -> (Factors<'_>, RowPartition) {
         let (factors, sides) = (self.factors(), self.sides);
         let factors = Factors {
             a: factors.a.in_runs(4),
             // Eight elements of a half type fill one load, and eight packed ones share their scales.
-            b: factors.b.in_runs(8).four_abreast(sides.n),
+            b: factors.b.in_runs(8).four_rows_per_load(sides.n),
             ..factors
         };
         let (kind, larger) = (
@@ -43,9 +43,9 @@ impl Product {
                 &factors.a
             },
         );
-        let lanes = Lanes::new(
+        let lanes = RowPartition::new(
             gpu,
-            sides.count() / kind.b.abreast as usize,
+            sides.count() / kind.b.rows_per_load as usize,
             factors.a.len / kind.step() as usize,
             larger.is_contiguous(),
         );
@@ -55,7 +55,7 @@ impl Product {
     pub(in crate::kernels) fn runs_anywhere(&self, gpu: &Gpu) -> bool {
         self.sides.is_thin() && {
             let (factors, lanes) = self.shared_out(gpu);
-            lanes.splits == 1 && factors.b.kind().abreast == 1
+            lanes.splits == 1 && factors.b.kind().rows_per_load == 1
         }
     }
 
@@ -89,7 +89,7 @@ impl Product {
 
 pub(super) fn launch(gpu: &Gpu, products: &[&Product], epilogue: &Fused) -> Result<()> {
     let plans: Vec<_> = products.iter().map(|it| it.shared_out(gpu)).collect();
-    let (run, lanes) = (plans[0].0.b.kind().abreast, plans[0].1);
+    let (run, lanes) = (plans[0].0.b.kind().rows_per_load, plans[0].1);
     let lanes = lanes.for_rows(epilogue.count / run as usize);
     let results = (products[0].dtype(), epilogue);
     in_parts(gpu, (lanes.splits, false), results, |dtype, epilogue| {
@@ -129,14 +129,14 @@ impl Kernel for Dot {
     }
 
     fn write(&self) {
-        let (lane, stage) = (Lane::new(), self.staging.map(Staging::fill));
+        let (lane, stage) = (RowThread::new(), self.staging.map(Staging::fill));
         let products = self.products.iter().map(|&kind| Operands::new(kind, stage));
         let (products, epilogue): (Vec<_>, _) = (products.collect(), self.results.declare());
-        let (step, abreast) = (self.products[0].step(), self.results.run);
+        let (step, rows_per_load) = (self.products[0].step(), self.results.run);
 
         let zero = Value::constant(working_type(self.results.dtype), 0);
         let wanted = epilogue
-            .wanted(lane.row * abreast)
+            .wanted(lane.row * rows_per_load)
             .into_iter()
             .map(|(product, at)| {
                 let operands = &products[product];
@@ -145,7 +145,7 @@ impl Kernel for Dot {
                     operands.a.row(row),
                     operands.b.row(row / operands.m * operands.n + column),
                 ];
-                let sums: Vec<_> = (0..abreast).map(|_| Var::new(zero)).collect();
+                let sums: Vec<_> = (0..rows_per_load).map(|_| Var::new(zero)).collect();
                 (operands, [row, column], rows, sums)
             });
         let wanted: Vec<_> = wanted.collect();
@@ -174,7 +174,7 @@ impl Kernel for Dot {
                     };
                     sums.iter().zip(0..).map(result).collect()
                 });
-            epilogue.run(lane.job * abreast, &produced.collect::<Vec<_>>());
+            epilogue.run(lane.job * rows_per_load, &produced.collect::<Vec<_>>());
         });
     }
 }

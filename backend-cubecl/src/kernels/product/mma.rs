@@ -34,7 +34,7 @@ impl Blocks {
             cores: self.cores,
             rows,
             depth: 2 * self.cores.depth(),
-            is_along_sum: kind.abreast == 1,
+            is_along_sum: kind.rows_per_load == 1,
             copies: 2 * parts,
         };
         let [rows, columns] = self.sides();
@@ -105,8 +105,14 @@ pub(super) fn launch(
 ) -> Result<()> {
     let item = cores.0.per_item();
     let factors = Factors {
-        a: factors.a.in_runs(item).abreast(item, factors.sides.m),
-        b: factors.b.in_runs(item).abreast(item, factors.sides.n),
+        a: factors
+            .a
+            .in_runs(item)
+            .with_rows_per_load(item, factors.sides.m),
+        b: factors
+            .b
+            .in_runs(item)
+            .with_rows_per_load(item, factors.sides.n),
         ..factors
     };
     tiling::launch(

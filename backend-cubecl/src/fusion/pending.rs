@@ -15,7 +15,7 @@ use crate::device::{Gpu, lock};
 const MAX_QUEUED: usize = 4;
 
 #[derive(Default)]
-pub(crate) struct Backlog {
+pub(crate) struct PendingNodes {
     nodes: Mutex<Vec<Weak<Node>>>,
     /// The producers among them, oldest first.
     queued: Mutex<VecDeque<Weak<Node>>>,
@@ -27,7 +27,7 @@ fn is_due(node: &Weak<Node>) -> bool {
     })
 }
 
-impl Backlog {
+impl PendingNodes {
     pub(crate) fn add(&self, gpu: &Gpu, node: Arc<Node>) -> Buffer {
         if matches!(node.state(), State::Queued(_))
             && let Some(oldest) = self.queue(&node)

@@ -16,7 +16,7 @@ const MAX_SERIAL: usize = 256;
 const COALESCED: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Lanes {
+pub(super) struct RowPartition {
     rows: usize,
     items: usize,
     lanes: usize,
@@ -25,9 +25,9 @@ pub(super) struct Lanes {
     pub(super) splits: usize,
 }
 
-impl Lanes {
+impl RowPartition {
     /// For `rows` rows of `items` loads, which are neighbours in memory if `is_contiguous`.
-    pub(super) fn new(gpu: &Gpu, rows: usize, items: usize, is_contiguous: bool) -> Lanes {
+    pub(super) fn new(gpu: &Gpu, rows: usize, items: usize, is_contiguous: bool) -> RowPartition {
         let wanted = (gpu.busy_groups() * GROUP).div_ceil(rows);
         let fewest = if is_contiguous && !gpu.variants.offered().is_software {
             COALESCED
@@ -48,7 +48,7 @@ impl Lanes {
         let splits = items
             .div_ceil(lanes * MAX_SERIAL)
             .max((wanted / lanes).min(items / (16 * lanes)));
-        Lanes {
+        RowPartition {
             rows,
             items,
             lanes,
@@ -57,21 +57,21 @@ impl Lanes {
         }
     }
 
-    pub(super) fn unsplit(self) -> Lanes {
-        Lanes { splits: 1, ..self }
+    pub(super) fn unsplit(self) -> RowPartition {
+        RowPartition { splits: 1, ..self }
     }
 
     /// The same sharing of each row, for another number of them.
-    pub(super) fn for_rows(self, rows: usize) -> Lanes {
-        Lanes { rows, ..self }
+    pub(super) fn for_rows(self, rows: usize) -> RowPartition {
+        RowPartition { rows, ..self }
     }
 
-    /// Adds what [`Lane::in_every_team`] declares.
-    pub(super) fn add_team_to(self, arguments: &mut Arguments<'_>) {
+    /// Adds what [`RowThread::in_every_row_group`] declares.
+    pub(super) fn add_row_group_to(self, arguments: &mut Arguments<'_>) {
         arguments.sizes([self.items, self.lanes]);
     }
 
-    /// Starts the arguments of a kernel that starts with [`Lane::new`].
+    /// Starts the arguments of a kernel that starts with [`RowThread::new`].
     pub(super) fn arguments<'a>(self) -> Arguments<'a> {
         let mut arguments = Arguments::for_threads(self.rows * self.splits * self.lanes);
         arguments.sizes([self.rows, self.items, self.lanes, self.spacing, self.splits]);
@@ -79,8 +79,8 @@ impl Lanes {
     }
 }
 
-/// One thread's share of [`Lanes`].
-pub(super) struct Lane {
+/// One thread's share of [`RowPartition`].
+pub(super) struct RowThread {
     pub(super) row: Value,
     pub(super) split: Value,
     /// Where this part's result goes, in an array of `[splits, rows]`.
@@ -89,11 +89,11 @@ pub(super) struct Lane {
     pub(super) leads: Value,
     first: Value,
     end: Value,
-    team: Team,
+    group: RowGroup,
 }
 
-impl Lane {
-    pub(super) fn new() -> Lane {
+impl RowThread {
+    pub(super) fn new() -> RowThread {
         let [rows, items, lanes, spacing, splits] = parameters();
         let thread = thread_in_group();
         let lane = thread / spacing % lanes;
@@ -103,30 +103,30 @@ impl Lane {
         let (split, share) = (job / rows, items.div_ceil(splits));
         // Spare threads get no items, and stay for the barriers.
         let has_job = split.lt(splits);
-        Lane {
+        RowThread {
             row: job % rows,
             split,
             job,
             leads: has_job & lane.eq(0),
             first: split.min(splits) * share + lane,
             end: has_job.select(((split + 1) * share).min(items), 0),
-            team: Team { lanes, spacing },
+            group: RowGroup { lanes, spacing },
         }
     }
 
-    /// For a contiguous row that each team of each workgroup goes through by itself, in the order in
-    /// which [`Lane::new`] would.
-    pub(super) fn in_every_team() -> Lane {
+    /// For a contiguous row that each row group goes through by itself, in the order in
+    /// which [`RowThread::new`] would.
+    pub(super) fn in_every_row_group() -> RowThread {
         let ([items, lanes], zero) = (parameters(), uint(0));
         let lane = thread_in_group() % lanes;
-        Lane {
+        RowThread {
             row: zero,
             split: zero,
             job: zero,
             leads: lane.eq(0),
             first: lane,
             end: items,
-            team: Team {
+            group: RowGroup {
                 lanes,
                 spacing: uint(1),
             },
@@ -134,26 +134,26 @@ impl Lane {
     }
 
     pub(super) fn for_each_item(&self, body: impl FnOnce(Value)) {
-        for_range(self.first, self.end, self.team.lanes, body);
+        for_range(self.first, self.end, self.group.lanes, body);
     }
 
     pub(super) fn combine(&self, state: &[Var], merge: impl Fn(&[Value], &[Value]) -> Vec<Value>) {
-        self.team.combine(state, merge);
+        self.group.combine(state, merge);
     }
 
     pub(super) fn add_up(&self, sums: &[Var]) {
-        self.team.add_up(sums);
+        self.group.add_up(sums);
     }
 }
 
 /// A power of two of threads, evenly spaced in their workgroup.
-pub(super) struct Team {
+pub(super) struct RowGroup {
     pub(super) lanes: Value,
     pub(super) spacing: Value,
 }
 
-impl Team {
-    /// Leaves each thread with the merged state of its team. The whole workgroup must call it.
+impl RowGroup {
+    /// Leaves each thread with the merged state of its row group. The whole workgroup must call it.
     ///
     /// Planes or not, the same pairs meet in the same order, so the results are the same.
     pub(super) fn combine(&self, state: &[Var], merge: impl Fn(&[Value], &[Value]) -> Vec<Value>) {
