@@ -1,108 +1,13 @@
 //! Reading an operand in row-major order, whatever its strides and dtype.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use smallvec::SmallVec;
 use tensorjack::backend::Operand;
 use tensorjack::{CoreError, DType, Layout, Result};
 
 use crate::convert::{Wide, with_bits};
 use crate::simd::Level;
 use crate::storage::{Bytes, Storage};
-
-/// A layout with its size-1 dims dropped and its evenly spaced neighbours merged.
-pub(crate) struct Walk {
-    /// `(size, stride)`, innermost first, and never empty.
-    dims: SmallVec<[(usize, usize); 3]>,
-    offset: usize,
-}
-
-impl Walk {
-    #[inline]
-    pub(crate) fn new(
-        dims: impl DoubleEndedIterator<Item = (usize, usize)>,
-        offset: usize,
-    ) -> Self {
-        let mut merged = SmallVec::<[(usize, usize); 3]>::new();
-        for (size, stride) in dims.rev().filter(|&(size, _)| size != 1) {
-            match merged.last_mut() {
-                Some((inner, step)) if *inner * *step == stride => *inner *= size,
-                _ => merged.push((size, stride)),
-            }
-        }
-        if merged.is_empty() {
-            merged.push((1, 1));
-        }
-        Self {
-            dims: merged,
-            offset,
-        }
-    }
-
-    /// `(size, stride)` of each merged dim, innermost first.
-    pub(crate) fn dims(&self) -> &[(usize, usize)] {
-        &self.dims
-    }
-
-    /// Where the element at a row-major position lies.
-    #[inline]
-    pub(crate) fn locate(&self, mut position: usize) -> usize {
-        let last = self.dims.len() - 1;
-        let mut at = self.offset;
-        for &(size, stride) in &self.dims[..last] {
-            at += position % size * stride;
-            position /= size;
-        }
-        at + position * self.dims[last].1
-    }
-
-    /// Calls `visit(done, at, count)` for each innermost run among `len` elements from `start`.
-    #[inline(always)]
-    pub(crate) fn runs(
-        &self,
-        start: usize,
-        len: usize,
-        mut visit: impl FnMut(usize, usize, usize),
-    ) {
-        let (size, stride) = self.dims[0];
-        let (rows, row_stride) = self.dims.get(1).copied().unwrap_or((1, 0));
-        let mut done = 0;
-        while done < len {
-            // Only the two innermost dims are stepped; dividing again for the rest is rare.
-            let position = start + done;
-            let mut column = position % size;
-            let mut row_start = self.locate(position - column);
-            for _ in position / size % rows..rows {
-                let count = (size - column).min(len - done);
-                visit(done, row_start + column * stride, count);
-                (done, column, row_start) = (done + count, 0, row_start + row_stride);
-                if done == len {
-                    return;
-                }
-            }
-        }
-    }
-
-    /// Copies the elements from row-major position `start` until `out` is full.
-    pub(crate) fn gather<T: Copy>(&self, from: &[T], start: usize, out: &mut [T]) {
-        let stride = self.dims[0].1;
-        self.runs(start, out.len(), |done, at, count| {
-            copy_run(&from[at..], stride, &mut out[done..done + count])
-        });
-    }
-}
-
-/// Fills `out` with elements of `from` that are `stride` apart.
-#[inline(always)]
-pub(crate) fn copy_run<T: Copy>(from: &[T], stride: usize, out: &mut [T]) {
-    match stride {
-        0 => out.fill(from[0]),
-        1 => out.copy_from_slice(&from[..out.len()]),
-        _ => out
-            .iter_mut()
-            .zip(from.chunks(stride))
-            .for_each(|(out, from)| *out = from[0]),
-    }
-}
+use crate::walk::{Walk, copy_run};
 
 /// An operand, checked against its buffer and open for reading.
 pub(crate) struct Input<'a> {
@@ -174,8 +79,8 @@ impl<'a> Input<'a> {
 
     #[inline]
     fn stored_in<'s>(&'s self, start: usize, len: usize, words: &'s mut Vec<u64>) -> &'s [u8] {
-        let ((run, stride), size) = (self.walk.dims[0], self.dtype.size());
-        if stride == 1 && (self.walk.dims.len() == 1 || start % run + len <= run) {
+        let ((run, stride), size) = (self.walk.dims()[0], self.dtype.size());
+        if stride == 1 && (self.walk.dims().len() == 1 || start % run + len <= run) {
             return &self.bytes[self.walk.locate(start) * size..][..len * size];
         }
         let bytes = room(words, len * size);

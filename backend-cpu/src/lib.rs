@@ -26,6 +26,7 @@ mod simd;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod walk;
 
 pub use candle_core;
 pub use custom::{CpuKernel, HostSlice};

@@ -7,8 +7,8 @@ use tensorjack::backend::{Buffer, Operand, Reservation};
 use tensorjack::{HostBytes, Layout};
 
 use crate::convert::Wide;
-use crate::input::Walk;
 use crate::memory::Block;
+use crate::walk::Walk;
 
 pub(crate) struct Storage {
     data: Data,

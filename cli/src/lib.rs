@@ -14,6 +14,7 @@ mod backend;
 mod commands;
 mod destination;
 mod model;
+mod outcome;
 mod output;
 mod workload;
 
@@ -31,14 +32,6 @@ struct Cli {
 
 const EXIT_STATUSES: &str = "Exit status: 0 success; 1 a check found a difference; \
     2 bad usage, bad input or a missing device.";
-
-/// How a command that ran to its end came out. An error is exit status 2.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Outcome {
-    Success = 0,
-    /// The check ran and found a difference.
-    Different = 1,
-}
 
 /// Runs the command that the process's arguments name, and gives its exit status.
 pub fn main() -> ExitCode {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tensorjack::intercept::{self, Interceptor};
 use tensorjack::{Result, Tensor};
 
-use super::Call;
+use super::call::Call;
 use crate::graph::Backward;
 use crate::record::{recorder, variable};
 use crate::walk::{Plan, refusal};

@@ -5,7 +5,8 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use tensorjack::op::{BinaryOp, ElementwiseOp, UnaryOp};
 use tensorjack::{Result, Tensor};
 
-use super::{Backward, Call, Partial, Saved, partial, pass};
+use super::Backward;
+use super::call::{Call, Partial, Saved, partial, pass};
 
 /// The gradient times a slope, which is computed from `saved`.
 fn sloped(
@@ -160,7 +161,7 @@ pub(super) fn select(call: &Call<'_>) -> Backward {
     let (taken, passed_over) = (call.inputs[0].clone(), call.inputs[0].clone());
     call.each([
         None,
-        partial(move |g| taken.where_cond(g, &super::zeros(&[], g)?)),
+        partial(move |g| taken.where_cond(g, &super::call::zeros(&[], g)?)),
         partial(move |g| g.masked_fill(&passed_over, 0)),
     ])
 }

@@ -3,7 +3,8 @@
 use tensorjack::op::{CopyOp, IndexOp, ScatterMode, ViewOp};
 use tensorjack::{DType, Result, Tensor};
 
-use super::{Backward, Call, partial, pass, zeros};
+use super::Backward;
+use super::call::{Call, partial, pass, zeros};
 
 /// The `u32` values `0..len`, on the device of `like`.
 fn positions(len: usize, like: &Tensor) -> Result<Tensor> {

@@ -3,7 +3,8 @@
 use tensorjack::op::{Activations, Op, Precision, ProductOp, QuantizedOp};
 use tensorjack::{Result, Tensor};
 
-use super::{Backward, Call, partial, pass};
+use super::Backward;
+use super::call::{Call, partial, pass};
 
 /// `x` as a matrix whose rows run along its last dim.
 fn as_rows(x: &Tensor) -> Result<Tensor> {

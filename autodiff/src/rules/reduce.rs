@@ -3,7 +3,8 @@
 use tensorjack::op::{ReduceOp, Reduction, ReductionOp};
 use tensorjack::{Result, Tensor};
 
-use super::{Backward, Call, pass, zeros};
+use super::Backward;
+use super::call::{Call, pass, zeros};
 
 pub(super) fn composite(op: &ReductionOp, call: &Call<'_>) -> Option<Backward> {
     let (kind, dims) = match op {

@@ -3,7 +3,8 @@
 use tensorjack::op::{BackwardOp, TransformerOp};
 use tensorjack::{Result, Tensor};
 
-use super::{Backward, Call, partial, pass};
+use super::Backward;
+use super::call::{Call, partial, pass};
 
 pub(super) fn fused(op: &TransformerOp, call: &Call<'_>) -> Option<Backward> {
     let y = call.result();

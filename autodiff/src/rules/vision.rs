@@ -3,7 +3,8 @@
 use tensorjack::op::{BackwardOp, VisionOp, Window};
 use tensorjack::{ConvOptions, Result, Tensor};
 
-use super::{Backward, Call, partial};
+use super::Backward;
+use super::call::{Call, partial};
 
 pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
     let (x, from) = (call.input(0), call.shape(0));

@@ -10,10 +10,11 @@ use tensorjack::{DType, Layout, Result, Spec};
 use super::{STRIP, TASK, around, rows_a_task, vector};
 use crate::convert::{Wide, with_bits, with_wide};
 use crate::cpu::Cpu;
-use crate::input::{Input, Scratch, copy_run};
+use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::{Level, dispatch};
 use crate::storage::Storage;
+use crate::walk::copy_run;
 
 /// Rows that a transposing copy writes together, so that each cache line it reads is used whole.
 const BAND: usize = 32;

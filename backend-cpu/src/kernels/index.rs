@@ -10,9 +10,10 @@ use super::fold::Ring;
 use super::{STRIP, TASK, around, rows_a_task};
 use crate::convert::{Wide, with_bits, with_wide};
 use crate::cpu::Cpu;
-use crate::input::{Input, Scratch, Walk};
+use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::Level;
+use crate::walk::Walk;
 
 /// Checks that every index lies in `0..size`.
 fn check<'a>(origin: &str, indices: &'a [i64], size: usize) -> Result<&'a [i64]> {

@@ -9,9 +9,10 @@ use tensorjack::{Result, Spec};
 use super::arithmetic::maximum;
 use super::rows_a_task;
 use crate::cpu::Cpu;
-use crate::input::{Input, Scratch, copy_run};
+use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::dispatch;
+use crate::walk::copy_run;
 
 /// Of `count` windows along `axis`, those whose `tap`-th element lies in an image of `size`, and
 /// where that element lies for the first of them.

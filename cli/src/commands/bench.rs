@@ -10,7 +10,8 @@ use tensorjack_text::Throughput;
 
 use crate::backend::BackendArg;
 use crate::model::{ActivationsArg, ModelArgs};
-use crate::{Outcome, output};
+use crate::outcome::Outcome;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use clap::CommandFactory;
 
-use crate::{Cli, Outcome, output};
+use crate::outcome::Outcome;
+use crate::{Cli, output};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,7 +10,8 @@ use serde_json::json;
 use tensorjack::Device;
 use tensorjack_conformance::{Report, Suite};
 
-use crate::{Outcome, backend, destination, output};
+use crate::outcome::Outcome;
+use crate::{backend, destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,8 @@ use tensorjack::backend::{DeviceInfo, DeviceKind};
 use tensorjack::{BackendStatus, Device};
 
 use crate::backend::BackendArg;
-use crate::{Outcome, output};
+use crate::outcome::Outcome;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tensorjack_conformance::{Diff, ObservationFile};
 
-use crate::{Outcome, destination, output};
+use crate::outcome::Outcome;
+use crate::{destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {

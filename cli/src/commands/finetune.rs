@@ -11,7 +11,8 @@ use tensorjack_text::{Dataset, Finetune, FinetuneOptions};
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
-use crate::{Outcome, output};
+use crate::outcome::Outcome;
+use crate::output;
 
 /// What `--targets all-linear` stands for. As in PEFT, the output layer is left out.
 const ALL_LINEAR: [&str; 7] = [

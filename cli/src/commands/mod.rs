@@ -16,7 +16,7 @@ mod shadow;
 
 use anyhow::Result;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -14,8 +14,9 @@ use tensorjack::{Device, Tensor};
 use tensorjack_conformance::ObservationFile;
 
 use crate::backend::BackendArg;
+use crate::outcome::Outcome;
 use crate::workload::WorkloadArgs;
-use crate::{Outcome, destination, output};
+use crate::{destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {

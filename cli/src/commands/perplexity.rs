@@ -9,7 +9,8 @@ use tensorjack_text::Perplexity;
 
 use crate::backend::BackendArg;
 use crate::model::{ActivationsArg, AdapterArg, ModelArgs};
-use crate::{Outcome, output};
+use crate::outcome::Outcome;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,8 +8,9 @@ use tensorjack_conformance::Profile;
 
 use crate::backend::BackendArg;
 use crate::model::ActivationsArg;
+use crate::outcome::Outcome;
+use crate::output;
 use crate::workload::WorkloadArgs;
-use crate::{Outcome, output};
 
 #[derive(clap::Args)]
 pub struct Args {

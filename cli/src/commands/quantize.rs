@@ -11,7 +11,8 @@ use tensorjack_nn::WeightFormat;
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
-use crate::{Outcome, destination, output};
+use crate::outcome::Outcome;
+use crate::{destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {

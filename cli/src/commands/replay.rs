@@ -9,7 +9,8 @@ use tensorjack::Tensor;
 use tensorjack_conformance::{CaseFile, Gradients, Replayed};
 
 use crate::backend::BackendArg;
-use crate::{Outcome, destination, output};
+use crate::outcome::Outcome;
+use crate::{destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {

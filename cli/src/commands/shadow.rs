@@ -9,8 +9,9 @@ use tensorjack::op::Activations;
 use tensorjack_conformance::Shadow;
 
 use crate::backend::{self, BackendArg};
+use crate::outcome::Outcome;
 use crate::workload::WorkloadArgs;
-use crate::{Outcome, destination, output};
+use crate::{destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,8 +4,8 @@ use std::f64::consts::TAU;
 
 use tensorjack::DType;
 
+use super::arguments::unknown;
 use super::bound::{Estimate, Precision};
-use super::unknown;
 use crate::array::{Array, count};
 use crate::case::call::create::Call;
 use crate::number::{FloatFormat, Number};

@@ -8,9 +8,9 @@ use serde_json::Value;
 use tensorjack::op::BinaryOp;
 use tensorjack::{DType, Scalar};
 
+use super::arguments::broadcast_shape;
+use super::arguments::unknown;
 use super::bound::{Estimate, Precision};
-use super::broadcast_shape;
-use super::unknown;
 use crate::array::Array;
 use crate::case::call::elementwise::{Approximation, Binary, Call, Unary};
 use crate::number::{Number, wrap};

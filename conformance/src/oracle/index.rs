@@ -1,10 +1,10 @@
 //! Ops that read or write through an index tensor.
 
-use super::axis;
+use super::arguments::axis;
+use super::arguments::unknown;
 use super::bound::Estimate;
 use super::elementwise;
 use super::product::Totals;
-use super::unknown;
 use crate::array::{Array, for_each_index, with};
 use crate::case::call::index::Call;
 

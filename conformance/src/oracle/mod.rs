@@ -2,6 +2,7 @@
 //!
 //! It shares no code with any backend or decomposition. It takes shapes and dtypes to be valid.
 
+mod arguments;
 mod backward;
 mod bound;
 mod create;
@@ -17,11 +18,11 @@ mod transformer;
 mod vision;
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 
 use tensorjack::DType;
 use tensorjack::op::{ElementwiseOp, Op, Precision, Primitive};
 
+use self::arguments::unknown;
 pub(crate) use self::bound::Estimate;
 pub(crate) use self::create::random_word;
 use crate::array::Array;
@@ -128,28 +129,4 @@ fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         _ => return Err(unknown(call, args)),
     };
     Ok(vec![result])
-}
-
-fn unknown(call: &dyn Debug, args: &[&Array]) -> String {
-    format!(
-        "the oracle does not know {call:?} with {} arguments",
-        args.len()
-    )
-}
-
-/// Resolves a dim or a position that may count from the end.
-fn axis(dim: isize, rank: usize) -> usize {
-    (if dim < 0 { dim + rank as isize } else { dim }) as usize
-}
-
-fn broadcast_shape(a: &[usize], b: &[usize]) -> Vec<usize> {
-    let size = |shape: &[usize], back: usize| shape.iter().rev().nth(back).copied().unwrap_or(1);
-    let joint = |back| {
-        if size(a, back) == 1 {
-            size(b, back)
-        } else {
-            size(a, back)
-        }
-    };
-    (0..a.len().max(b.len())).rev().map(joint).collect()
 }

@@ -2,8 +2,9 @@
 
 use tensorjack::DType;
 
-use super::axis;
-use super::{Estimate, unknown};
+use super::Estimate;
+use super::arguments::axis;
+use super::arguments::unknown;
 use crate::array::{Array, count, with};
 use crate::case::call::movement::Call;
 use crate::number::Number;

@@ -2,9 +2,9 @@
 
 use tensorjack::DType;
 
+use super::arguments::broadcast_shape;
+use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
-use super::broadcast_shape;
-use super::unknown;
 use crate::array::{Array, count, for_each_index};
 use crate::case::call::product::Call;
 use crate::number::{FloatFormat, Number, wrap};

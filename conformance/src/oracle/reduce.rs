@@ -4,11 +4,11 @@ use std::cmp::Ordering;
 
 use tensorjack::DType;
 
-use super::axis;
+use super::arguments::axis;
+use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
 use super::elementwise::{compare, extreme};
 use super::movement;
-use super::unknown;
 use crate::array::{Array, count, for_each_index};
 use crate::case::call::reduce::{Call, Reduction};
 use crate::number::{Number, wrap};

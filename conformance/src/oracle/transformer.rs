@@ -2,9 +2,9 @@
 
 use tensorjack::DType;
 
+use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
 use super::reduce::{Exponentials, Lanes, moments};
-use super::unknown;
 use crate::array::{Array, for_each_index, with};
 use crate::case::call::transformer::Call;
 

@@ -2,9 +2,9 @@
 
 use std::cmp::Ordering;
 
+use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
 use super::elementwise::extreme;
-use super::unknown;
 use crate::array::{Array, for_each_index};
 use crate::case::call::vision::{Call, Convolution, Pooling, Sizes};
 use crate::number::Number;

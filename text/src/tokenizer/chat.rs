@@ -1,14 +1,10 @@
 //! Chat templates, rendered as `transformers` renders them.
 
-use std::path::Path;
-
-use anyhow::{Context, Result};
+use anyhow::Context;
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use tensorjack_files::{read_json, read_text};
 
-use super::{Tokenizer, is_listed};
+use super::Tokenizer;
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,30 +24,6 @@ impl Message {
             content: content.into(),
         }
     }
-}
-
-/// The template, from wherever a release of `transformers` has put it.
-pub(super) fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
-    let (jinja, json) = (
-        folder.join("chat_template.jinja"),
-        folder.join("chat_template.json"),
-    );
-    if is_listed(&jinja) {
-        return Ok(Some(read_text(jinja)?));
-    }
-    let holder = if is_listed(&json) {
-        &read_json(json)?
-    } else {
-        tokenizer_config
-    };
-    let template = match &holder["chat_template"] {
-        Value::Array(named) => named
-            .iter()
-            .find(|each| each["name"] == "default")
-            .map(|each| &each["template"]),
-        single => Some(single),
-    };
-    Ok(template.and_then(Value::as_str).map(Into::into))
 }
 
 impl Tokenizer {

@@ -16,7 +16,7 @@ pub use chat::Message;
 use serde::Deserialize;
 use serde_json::Value;
 pub(crate) use stream::TextStream;
-use tensorjack_files::read_json;
+use tensorjack_files::{read_json, read_text};
 
 use crate::Error;
 
@@ -75,7 +75,7 @@ impl Tokenizer {
             inner,
             begin_token,
             end_tokens,
-            chat_template: chat::read_template(folder, &settings)?,
+            chat_template: read_template(folder, &settings)?,
         })
     }
 
@@ -127,6 +127,30 @@ fn guarded<T, E: Display>(call: impl FnOnce() -> Result<T, E>) -> Result<T> {
             None => bail!("it is malformed"),
         },
     }
+}
+
+/// The template, from wherever a release of `transformers` has put it.
+fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
+    let (jinja, json) = (
+        folder.join("chat_template.jinja"),
+        folder.join("chat_template.json"),
+    );
+    if is_listed(&jinja) {
+        return Ok(Some(read_text(jinja)?));
+    }
+    let holder = if is_listed(&json) {
+        &read_json(json)?
+    } else {
+        tokenizer_config
+    };
+    let template = match &holder["chat_template"] {
+        Value::Array(named) => named
+            .iter()
+            .find(|each| each["name"] == "default")
+            .map(|each| &each["template"]),
+        single => Some(single),
+    };
+    Ok(template.and_then(Value::as_str).map(Into::into))
 }
 
 /// Unlike `exists`, true of a broken link, so that a cache that lost a file is an error.

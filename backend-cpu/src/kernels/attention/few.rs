@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use tensorjack::{DType, Result};
 
 use super::cached::{self, Cached, Lines, SPAN};
-use super::{Attention, Softmax, scale};
+use super::call::{Attention, Softmax, scale};
 use crate::input::Scratch;
 use crate::kernels::product::Matrices;
 use crate::memory::Block;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tensorjack::Result;
 
-use super::{Attention, Softmax};
+use super::call::{Attention, Softmax};
 use crate::input::Scratch;
 use crate::kernels::product::tile::{self, Panels, ROWS, Region, Rows};
 use crate::kernels::product::{Matrices, blocked};

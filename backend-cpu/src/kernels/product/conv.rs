@@ -8,9 +8,10 @@ use super::add_bias;
 use super::blocked::{self, Right, Sizes};
 use super::tile::Rows;
 use crate::cpu::Cpu;
-use crate::input::{Input, Scratch, copy_run};
+use crate::input::{Input, Scratch};
 use crate::kernels::copy::{contiguous, f32_rows};
 use crate::kernels::pool::within_image;
+use crate::walk::copy_run;
 
 /// For each image and group, a row for each channel and kernel tap, and a column for each window.
 struct Patches<'a> {

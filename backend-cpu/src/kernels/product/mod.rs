@@ -26,9 +26,10 @@ pub(crate) use unpack::unpacker;
 use super::copy::{cast, f32_rows};
 use super::rows_a_task;
 use crate::cpu::Cpu;
-use crate::input::{Input, Scratch, Walk};
+use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::{Level, dispatch};
+use crate::walk::Walk;
 
 /// The matrices in the last two dims of a float operand.
 pub(crate) struct Matrices<'a> {

@@ -4,7 +4,8 @@ use tensorjack::DType::{BF16, Bool, F16, F32};
 use tensorjack::op::{BackwardOp, Window};
 
 use super::Scope::{self, Floats, Grid, Layouts, Once, Only};
-use super::{Form, MANY, NAN, Operand, form};
+use super::constants::{MANY, NAN};
+use super::{Form, Operand, form};
 use crate::suite::values::Fill;
 
 const HIDDEN: &[f64] = &[f64::NEG_INFINITY];

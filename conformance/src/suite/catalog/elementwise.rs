@@ -4,7 +4,9 @@ use tensorjack::op::{BinaryOp, ElementwiseOp};
 use tensorjack::{DType, Scalar};
 
 use super::Scope::{Dtypes, Floats, Grid, Integers, Layouts, Once, Only, Widths};
-use super::{ALL, BITS, Entry, FLOATS, Form, GIANT, INTEGERS, MANY, NUMBERS, entry, form, sized};
+use super::constants::{ALL, BITS, FLOATS, GIANT, INTEGERS, MANY, NUMBERS};
+use super::entry::{Entry, entry};
+use super::{Form, form, sized};
 use crate::suite::values::{Fill, SPECIALS};
 
 const POSITIVE: Fill = Fill::Between(0.01, 8.0);
@@ -83,8 +85,8 @@ pub fn entries() -> Vec<Entry> {
         ]
         .concat(),
     );
-    let either_nan =
-        form(Floats, "either-nan", &[&[67], &[67]]).fill_all(Fill::Sprinkled(super::EITHER_NAN, 3));
+    let either_nan = form(Floats, "either-nan", &[&[67], &[67]])
+        .fill_all(Fill::Sprinkled(super::constants::EITHER_NAN, 3));
     add(
         "maximum minimum",
         ALL,
@@ -256,7 +258,7 @@ fn cast() -> Vec<Form> {
                 Floats,
                 "either-nan",
                 37,
-                Fill::Sprinkled(super::EITHER_NAN, 2),
+                Fill::Sprinkled(super::constants::EITHER_NAN, 2),
             ),
             values(Dtypes, "boundaries", 3 * 508, Fill::Boundaries(*to)),
         ]);

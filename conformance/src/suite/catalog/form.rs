@@ -5,7 +5,7 @@ use tensorjack::DType::{self, BF16, Bool, I32, I64, U8, U32};
 use tensorjack::Result;
 use tensorjack::op::Op;
 
-use super::{INFINITIES, NAN};
+use super::constants::{INFINITIES, NAN};
 use crate::array::{Array, count};
 use crate::case::dry_run::DryRun;
 use crate::case::{CaseTensor, Script, Step};

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use tensorjack::DType;
 
 use super::Scope::{Only, Views};
-use super::{Entry, Form, Operand, entry, families};
+use super::entry::{Entry, entry};
+use super::{Form, Operand, families};
 use crate::suite::values::{Fill, SPECIALS};
 
 /// Past what fits a workgroup's registers, its shared memory, and one workgroup. None is whole tiles.
@@ -106,7 +107,7 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
         ("elementwise", _) if form.label.ends_with("wide") => add(&"long", &|form| {
             form.operands
                 .iter_mut()
-                .for_each(|operand| operand.shape = vec![super::MANY]);
+                .for_each(|operand| operand.shape = vec![super::constants::MANY]);
         }),
         ("elementwise", _)
             if form.label.ends_with("special")

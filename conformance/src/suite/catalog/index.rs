@@ -3,7 +3,9 @@
 use tensorjack::DType::{BF16, F16, F32, I32, I64, U32};
 
 use super::Scope::{self, Dtypes, Floats, Grid, Once, Only, Widths};
-use super::{ALL, Entry, Form, GIANT, MANY, NUMBERS, entry, form};
+use super::constants::{ALL, GIANT, MANY, NUMBERS};
+use super::entry::{Entry, entry};
+use super::{Form, form};
 use crate::suite::values::Fill;
 
 /// A call whose second operand holds valid indices into `dim` of the first.

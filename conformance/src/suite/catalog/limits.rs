@@ -3,8 +3,10 @@
 use tensorjack::DType::{self, BF16, F32, U8, U32};
 
 use super::Scope::Only;
+use super::constants::ALL;
+use super::entry::{Entry, entry};
 use super::grown::grown_first;
-use super::{ALL, Entry, Form, entry, families, form, sized, tiled, tiled_by};
+use super::{Form, families, form, sized, tiled, tiled_by};
 use crate::case::row_major_strides;
 use crate::suite::values::Fill;
 

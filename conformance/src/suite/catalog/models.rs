@@ -8,7 +8,9 @@ use tensorjack::op::{Activations, BackwardOp, QuantizedOp};
 use tensorjack::quant::QuantFormat::{self, Q4_0, Q4_K, Q6_K, Q8_0};
 
 use super::Scope::Only;
-use super::{ALL, Entry, Form, entry, form, sized, tiled, tiled_by};
+use super::constants::ALL;
+use super::entry::{Entry, entry};
+use super::{Form, form, sized, tiled, tiled_by};
 use crate::suite::values::Fill;
 
 /// Beyond these a call is left to a thorough run.

@@ -4,7 +4,9 @@ use serde_json::json;
 use tensorjack::DType::{F32, I32, I64, U32};
 
 use super::Scope::{Dtypes, Floats, Grid, Integers, Layouts, Once, Only, Widths};
-use super::{ALL, Entry, FLOATS, Form, GIANT, MANY, NUMBERS, entry, form, sized};
+use super::constants::{ALL, FLOATS, GIANT, MANY, NUMBERS};
+use super::entry::{Entry, entry};
+use super::{Form, form, sized};
 use crate::suite::values::{Fill, SPECIALS};
 
 const MAIN: &[usize] = &[3, 5, 7];

@@ -1,11 +1,12 @@
 //! Matrix products.
 
 use tensorjack::DType::{BF16, F16, F32};
-
 use tensorjack::op::{Precision, Primitive};
 
 use super::Scope::{self, Dtypes, Floats, Grid, Layouts, Once, Only, Widths};
-use super::{Entry, MANY, NUMBERS, entry, form, sized};
+use super::constants::{MANY, NUMBERS};
+use super::entry::{Entry, entry};
+use super::{form, sized};
 use crate::suite::values::Fill;
 
 /// Rows, inner length and columns, on either side of the usual tile and vector widths.
@@ -71,7 +72,7 @@ pub fn entries() -> Vec<Entry> {
         form(Only(BF16), "large-tiles", &[&[250, 40], &[40, 251]]),
         form(Floats, "zero-times-infinity", &[&[9, 5], &[5, 9]])
             .fill(0, Fill::Ties)
-            .fill(1, Fill::Sprinkled(super::INFINITIES, 5)),
+            .fill(1, Fill::Sprinkled(super::constants::INFINITIES, 5)),
     ]);
 
     let mut linear = vec![form(Grid, "bias", &[&[3, 5, 16], &[7, 16], &[7]])];

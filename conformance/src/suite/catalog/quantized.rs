@@ -5,7 +5,9 @@ use tensorjack::op::{Activations, QuantizedOp};
 use tensorjack::quant::QuantFormat;
 
 use super::Scope::{Floats, Grid, Once};
-use super::{Entry, Form, MANY, entry, form, sized};
+use super::constants::MANY;
+use super::entry::{Entry, entry};
+use super::{Form, form, sized};
 use crate::suite::values::Fill;
 
 pub fn entries() -> Vec<Entry> {
@@ -98,9 +100,10 @@ fn linear(format: QuantFormat, activations: Activations) -> Vec<Form> {
             .fill(0, Fill::Between(3.0, 4.0)),
         small.variant(Once, "huge").fill(0, Fill::Huge),
         small.variant(Once, "tiny").fill(0, Fill::Tiny),
-        small
-            .variant(Once, "nan")
-            .fill(0, Fill::Sprinkled(super::NAN, 2 * format.block_len())),
+        small.variant(Once, "nan").fill(
+            0,
+            Fill::Sprinkled(super::constants::NAN, 2 * format.block_len()),
+        ),
     ];
     if format == QuantFormat::Q4_0 {
         forms.push(call(Once, [1, 1, MANY]));

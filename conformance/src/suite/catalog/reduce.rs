@@ -4,7 +4,9 @@ use serde_json::json;
 use tensorjack::DType::{self, BF16, Bool, F16, F32, F64, I32, I64, U8, U32};
 
 use super::Scope::{self, Dtypes, Floats, Grid, Integers, Layouts, Once, Only, Widths};
-use super::{ALL, Entry, FLOATS, Form, MANY, NUMBERS, entry, form, sized};
+use super::constants::{ALL, FLOATS, MANY, NUMBERS};
+use super::entry::{Entry, entry};
+use super::{Form, form, sized};
 use crate::suite::values::{Fill, SPECIALS};
 
 /// Enough lanes that a sprinkled value lands first in some, last in some, and misses others.
@@ -70,11 +72,14 @@ fn ordered() -> Vec<Form> {
         along(Dtypes, "positive", &[3, 37], 1).fill(0, Fill::Between(1.0, 90.0)),
         along(Floats, "all-minus-infinity", &[2, 37], 1).fill(0, Fill::Cycle(LOWEST)),
         along(Floats, "all-infinity", &[2, 37], 1).fill(0, Fill::Cycle(&[f64::INFINITY])),
-        along(Floats, "either-nan", LANES, 1).fill(0, Fill::Sprinkled(super::EITHER_NAN, 37)),
+        along(Floats, "either-nan", LANES, 1)
+            .fill(0, Fill::Sprinkled(super::constants::EITHER_NAN, 37)),
         along(Once, "either-zero", &[9, 37], 1).fill(0, Fill::Cycle(&[-0.0, 0.0, -0.0, -0.0, 0.0])),
         along(Dtypes, "whole-range", &[9, 37], 1).fill(0, Fill::Wide),
-        along(Once, "distant-nan", &[8, 3000], 1).fill(0, Fill::Sprinkled(super::NAN, 1500)),
-        along(Once, "column-nan", &[37, 150], 0).fill(0, Fill::Sprinkled(super::NAN, 37)),
+        along(Once, "distant-nan", &[8, 3000], 1)
+            .fill(0, Fill::Sprinkled(super::constants::NAN, 1500)),
+        along(Once, "column-nan", &[37, 150], 0)
+            .fill(0, Fill::Sprinkled(super::constants::NAN, 37)),
     ]);
     forms
 }
@@ -220,7 +225,7 @@ fn topk() -> Vec<Form> {
         .set("largest", false);
     forms.extend([
         ties.variant(Floats, "smallest-nan")
-            .fill(0, Fill::Sprinkled(super::NAN, 2))
+            .fill(0, Fill::Sprinkled(super::constants::NAN, 2))
             .set("k", 20),
         ties.variant(Once, "none").set("k", 0),
         ties.variant(Once, "all").set("k", 37),

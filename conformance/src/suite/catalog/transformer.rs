@@ -4,8 +4,10 @@ use tensorjack::DType::{Bool, F32, I32, I64, U32};
 use tensorjack::op::BackwardOp;
 
 use super::Scope::{self, Floats, Grid, Layouts, Once, Only, Widths};
+use super::constants::{FLOATS, MANY, NAN};
+use super::entry::{Entry, entry};
 use super::reduce::{along, extreme_logits, lanes, large_mean, long_positive, unusual};
-use super::{Entry, FLOATS, Form, MANY, NAN, backward, entry, form, sized};
+use super::{Form, backward, form, sized};
 use crate::suite::values::Fill;
 
 pub fn entries() -> Vec<Entry> {
@@ -149,7 +151,7 @@ fn attention() -> Vec<Form> {
         causal(Floats, "tiles-of-128", [1, 4, 2, 70, 70, 128]),
         // A kernel that splits each weight into parts must not multiply an infinity by a zero one.
         call(Floats, "infinite-values", small, None)
-            .fill(2, Fill::Sprinkled(super::INFINITIES, 50)),
+            .fill(2, Fill::Sprinkled(super::constants::INFINITIES, 50)),
         call(Once, "wide-heads", [1, 1, 1, 33, 65, 272], None),
         call(Once, "one-key", [1, 1, 1, 1, 1, 1], None),
         call(Once, "many-queries", [1, 1, 1, MANY, 2, 2], None),

@@ -1,7 +1,9 @@
 //! Convolution, pooling and batch norm.
 
 use super::Scope::{self, Floats, Grid, Once, Widths};
-use super::{Entry, FLOATS, Form, MANY, backward, entry, form};
+use super::constants::{FLOATS, MANY};
+use super::entry::{Entry, entry};
+use super::{Form, backward, form};
 use crate::suite::values::Fill;
 
 pub fn entries() -> Vec<Entry> {

@@ -2,7 +2,7 @@
 
 use tensorjack::{DType, Device, HostBytes, Result, Tensor};
 
-use super::{Breach, every_op, expect, expect_right};
+use super::checks::{Breach, every_op, expect, expect_right};
 use crate::case::invariants::copy;
 use crate::case::run::attempt;
 

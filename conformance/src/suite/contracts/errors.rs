@@ -5,8 +5,8 @@ use std::thread;
 
 use tensorjack::{CoreError, DType, Device, Result, Tensor};
 
+use super::checks::{Breach, KERNELS, every_op, expect, vector};
 use super::queue::SlowWork;
-use super::{Breach, KERNELS, every_op, expect, vector};
 use crate::case::run::{Stop, attempt};
 
 pub(super) fn expect_error<T>(

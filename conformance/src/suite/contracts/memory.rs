@@ -2,8 +2,8 @@
 
 use tensorjack::{Device, Result, Tensor};
 
+use super::checks::{Breach, KERNELS, every_op, expect, expect_right, resident, vector};
 use super::errors::{bad_lookup, expect_error, is_bad_index, settle};
-use super::{Breach, KERNELS, every_op, expect, expect_right, resident, vector};
 use crate::case::run::attempt;
 
 pub(super) fn updates_leave_other_handles(device: &Device) -> Result<(), Breach> {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use tensorjack::{AttentionOptions, DType, Device, Result, Tensor};
 
+use super::checks::{Breach, KERNELS, every_op, expect, expect_right, vector};
 use super::errors::{bad_lookup, expect_error, is_bad_index};
-use super::{Breach, KERNELS, every_op, expect, expect_right, vector};
 use crate::array::Array;
 use crate::case::invariants::copy;
 use crate::case::run::attempt;
@@ -159,7 +159,7 @@ pub(super) fn long_waits_end_with_the_work(device: &Device) -> Result<(), Breach
         slow.products *= TIME.div_duration_f64(SlowWork::TIME) as u32;
     }
     expect("slow work", &first, |_| 1)?;
-    drop(super::resident(2, 300_007, 7.0, device)?);
+    drop(super::checks::resident(2, 300_007, 7.0, device)?);
     let one = slow.one()?;
     let results = [one.add(&one)?, one.expand([300_007])?.add(1)?];
     let bad = bad_lookup(&table);
@@ -185,7 +185,7 @@ fn joined(thread: thread::ScopedJoinHandle<'_, Result<(), Breach>>) -> Result<()
 /// Each kind of kernel reads an operand that is not yet computed, and is read at once.
 pub(super) fn reads_wait_for_results(device: &Device) -> Result<(), Breach> {
     let slow = SlowWork::new(device)?;
-    let more: &[(_, super::Work)] = &[
+    let more: &[(_, super::checks::Work)] = &[
         ("bitcast", |x| x.bitcast(DType::U32)?.bitcast(DType::F32)),
         ("a view", |x| x.narrow(0, 1, 5)),
         ("a sort's positions", |x| x.sort(0, true)?.1.narrow(0, 1, 1)),
@@ -193,7 +193,7 @@ pub(super) fn reads_wait_for_results(device: &Device) -> Result<(), Breach> {
     ];
     for (op, work) in KERNELS.iter().chain(more) {
         // What a read that does not wait would find.
-        drop(super::resident(4, 67, 7.0, device)?);
+        drop(super::checks::resident(4, 67, 7.0, device)?);
         let ones = slow.one()?.add(&Tensor::zeros([67], DType::F32, device)?)?;
         expect(&format!("{op} of a queued result"), &work(&ones)?, |_| 1)?;
     }

@@ -3,7 +3,8 @@
 
 use tensorjack::Result;
 
-use super::{Rounded, Weights, add_run, word};
+use super::Rounded;
+use super::weights::{Weights, add_run, word};
 use crate::kernels::product::blocked::{self, Sizes};
 use crate::kernels::product::formats::{Block, Format, Kind};
 use crate::kernels::product::tile::{self, Region};

@@ -1,0 +1,151 @@
+//! An op that has run, and what rules are built from.
+
+use std::sync::Arc;
+
+use tensorjack::Result;
+use tensorjack::Tensor;
+use tensorjack::op::BackwardOp;
+use tensorjack::op::Op;
+
+use crate::graph::Backward;
+
+/// The gradient of one operand, from the gradient of the op's first result.
+pub(super) type Partial = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+
+pub(super) fn partial(
+    rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+) -> Option<Partial> {
+    Some(Box::new(rule))
+}
+
+pub(super) fn pass(gradient: &Tensor) -> Result<Tensor> {
+    Ok(gradient.clone())
+}
+
+/// Zeros of `shape` in the dtype and on the device of a gradient.
+pub(super) fn zeros(shape: &[usize], gradient: &Tensor) -> Result<Tensor> {
+    Tensor::zeros(shape, gradient.dtype(), gradient.device())
+}
+
+/// A rule whose gradients share work. It gets the gradient of the op's first result.
+pub(super) fn joint(
+    rule: impl Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) -> Backward {
+    Arc::new(move |arriving, wanted| match &arriving[0] {
+        Some(gradient) => rule(gradient, wanted),
+        None => Ok(vec![None; wanted.len()]),
+    })
+}
+
+/// An op that has run, with untracked operands and results.
+pub(super) struct Call<'a> {
+    pub(super) op: &'a Op,
+    pub(super) inputs: &'a [Tensor],
+    pub(super) results: &'a [Tensor],
+    /// Which operands are tracked.
+    pub(super) live: &'a [bool],
+}
+
+impl Call<'_> {
+    pub(super) fn input(&self, position: usize) -> Saved {
+        Saved::Value(self.inputs[position].clone())
+    }
+
+    pub(super) fn result(&self) -> Saved {
+        let result = &self.results[0];
+        if result.dtype() == result.dtype().accumulator() {
+            Saved::Value(result.clone())
+        } else {
+            Saved::Recomputed(self.op.clone(), self.inputs.to_vec())
+        }
+    }
+
+    pub(super) fn shape(&self, position: usize) -> Vec<usize> {
+        self.inputs[position].shape().to_vec()
+    }
+
+    /// A rule with one part for each operand, in order. Parts beyond the operands are dropped.
+    pub(super) fn each(&self, parts: impl IntoIterator<Item = Option<Partial>>) -> Backward {
+        let mut parts = parts.into_iter();
+        let parts: Vec<_> = self
+            .live
+            .iter()
+            .map(|&live| parts.next().flatten().filter(|_| live))
+            .collect();
+        joint(move |gradient, wanted| {
+            let parts = parts.iter().zip(wanted);
+            parts
+                .map(|(part, &wanted)| {
+                    part.as_ref()
+                        .filter(|_| wanted)
+                        .map(|part| part(gradient))
+                        .transpose()
+                })
+                .collect()
+        })
+    }
+
+    /// A rule for the first operand alone.
+    pub(super) fn single(
+        &self,
+        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Backward {
+        self.each([partial(rule)])
+    }
+
+    /// The rule of an op that has a backward op, which takes the first `kept` operands, the
+    /// gradient and then any `rest`. Operands stay in their dtypes.
+    pub(super) fn through(&self, op: BackwardOp, kept: usize, rest: &[Tensor]) -> Backward {
+        let (op, first, rest) = (Op::from(op), self.inputs[..kept].to_vec(), rest.to_vec());
+        joint(move |g, wanted| {
+            let operands: Vec<_> = first.iter().chain([g]).chain(&rest).collect();
+            let mut gradients = Tensor::apply(&op, &operands, g.device())?.into_iter();
+            Ok(wanted.iter().map(|_| gradients.next()).collect())
+        })
+    }
+
+    /// The rule of an op whose result does not change with its operands, but for steps.
+    pub(super) fn flat(&self) -> Backward {
+        let inputs: Vec<_> = self
+            .inputs
+            .iter()
+            .map(|input| (input.spec(), input.device().clone()))
+            .collect();
+        Arc::new(move |_, wanted| {
+            let zeros = inputs.iter().zip(wanted).map(|((spec, device), &wanted)| {
+                wanted
+                    .then(|| Tensor::zeros(spec.shape(), spec.dtype(), device))
+                    .transpose()
+            });
+            zeros.collect()
+        })
+    }
+}
+
+/// A value kept for the backward pass.
+#[derive(Clone)]
+pub(super) enum Saved {
+    Value(Tensor),
+    /// A half result has lost too much for a formula such as `1 - y * y`, so it is computed again.
+    Recomputed(Op, Vec<Tensor>),
+}
+
+impl Saved {
+    /// The value in the dtype that gradients travel in.
+    pub(super) fn get(&self) -> Result<Tensor> {
+        match self {
+            Self::Value(value) => widen(value),
+            Self::Recomputed(op, inputs) => {
+                let wide = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
+                Ok(
+                    Tensor::apply(op, &wide.iter().collect::<Vec<_>>(), wide[0].device())?
+                        .swap_remove(0),
+                )
+            }
+        }
+    }
+}
+
+pub(super) fn widen(tensor: &Tensor) -> Result<Tensor> {
+    tensor.cast(tensor.dtype().accumulator())
+}

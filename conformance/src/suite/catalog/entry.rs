@@ -1,0 +1,24 @@
+//! An op's place in the catalog.
+
+use tensorjack::DType;
+
+use super::form::Form;
+
+/// An op with the dtypes that it takes and the forms that it is tried in.
+pub(crate) struct Entry {
+    pub op: &'static str,
+    pub dtypes: &'static [DType],
+    pub forms: Vec<Form>,
+}
+
+pub(super) fn entry(
+    op: &'static str,
+    dtypes: &'static [DType],
+    forms: impl IntoIterator<Item = Form>,
+) -> Entry {
+    Entry {
+        op,
+        dtypes,
+        forms: forms.into_iter().collect(),
+    }
+}
