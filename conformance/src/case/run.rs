@@ -111,7 +111,7 @@ impl Script {
         self.apply(self.views(buffers)?, device, None)
     }
 
-    fn views(&self, buffers: &[Tensor]) -> Result<Vec<Tensor>> {
+    pub fn views(&self, buffers: &[Tensor]) -> Result<Vec<Tensor>> {
         let pairs = self.inputs.values().zip(buffers);
         pairs.map(|(input, buffer)| view(input, buffer)).collect()
     }

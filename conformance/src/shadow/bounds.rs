@@ -110,7 +110,7 @@ fn is_exact(op: &Op) -> bool {
 
 /// The name and attributes of a step that means `op`. With `None`, the oracle takes it as it is,
 /// or not at all.
-fn as_the_oracle_knows_it<'a>(op: &'a Op, step: &Step) -> Option<(&'a str, Value)> {
+fn as_the_oracle_knows_it<'a>(op: &'a Op, step: &'a Step) -> Option<(&'a str, Value)> {
     let attributes = match op {
         Op::Primitive(Primitive::Matmul { precision }) if *precision != Precision::Full => {
             return None;
@@ -128,9 +128,7 @@ fn as_the_oracle_knows_it<'a>(op: &'a Op, step: &Step) -> Option<(&'a str, Value
         Op::Elementwise(ElementwiseOp::GeluTanh) => {
             return Some(("gelu", json!({"approximate": "tanh"})));
         }
-        Op::Primitive(Primitive::Unary(_) | Primitive::Binary(_) | Primitive::Matmul { .. })
-        | Op::Elementwise(_)
-        | Op::Product(_) => json!({}),
+        Op::Primitive(Primitive::Matmul { .. }) => json!({}),
         // A scatter is named for the op that it serves. Only one that adds is inexact.
         Op::Primitive(Primitive::Scatter { dim, .. }) => {
             return Some(("scatter_add", json!({"dim": dim})));
@@ -143,16 +141,21 @@ fn as_the_oracle_knows_it<'a>(op: &'a Op, step: &Step) -> Option<(&'a str, Value
             }
             _ => json!({"dims": dims, "keepdim": true}),
         },
+        // A test below fails for an op whose step names its attributes otherwise.
         _ => {
             let mut attributes = Map::new();
-            collect_fields(&step.attributes, &mut attributes);
+            let only = |object: &'a Value| object.as_object()?.values().next();
+            let variant = step.attributes.get("spec").and_then(only).and_then(only);
+            if let Some(Value::Object(fields)) = variant {
+                collect_fields(fields, &mut attributes);
+            }
             attributes.into()
         }
     };
     Some((op.name(), attributes))
 }
 
-/// A serialized op nests its fields in its family and variant. A step has the same names, flat.
+/// A serialized op nests some fields, as in a window. A step has the same names, flat.
 fn collect_fields(object: &Map<String, Value>, fields: &mut Map<String, Value>) {
     for (key, value) in object {
         match value {
@@ -209,7 +212,7 @@ mod tests {
                 let step = Step {
                     op: name.into(),
                     attributes,
-                    ..applied
+                    ..applied.clone()
                 };
                 assert_eq!(step.call().err(), None, "{op:?}");
                 names.insert(step.op);

@@ -5,7 +5,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tensorjack::quant::QuantFormat;
-use tensorjack::{CoreError, DType};
+use tensorjack::{CoreError, DType, Tensor};
+use tensorjack_autodiff::GradientCheck;
 
 use super::{Layout, Suite, catalog};
 use crate::case::Script;
@@ -92,6 +93,49 @@ fn every_op_has_cases_in_every_dtype_that_it_takes_and_every_layout() {
         }
     }
     assert_eq!(missing, [""; 0]);
+}
+
+/// So a new op's gradient is checked with no test of its own.
+#[test]
+fn every_op_on_floats_has_the_gradient_of_finite_differences() {
+    let device = tensorjack_cpu::device().unwrap();
+    let (ops, mut checked) = (all_ops(), 0);
+    for entry in catalog::families()
+        .into_iter()
+        .flat_map(|(_, entries)| entries)
+    {
+        if !ops.iter().any(|op| op == entry.op) || !entry.dtypes.contains(&DType::F64) {
+            continue;
+        }
+        let case = entry.forms[0].case("", entry.op, DType::F64, Layout::Contiguous);
+        let inputs = case.views(&case.upload(&device).unwrap()).unwrap();
+        let is_float = |x: &&Tensor| x.dtype().is_float();
+        let run = |floats: &[Tensor]| {
+            let mut floats = floats.iter();
+            let all = inputs.iter().map(|x| {
+                if is_float(&x) {
+                    floats.next().unwrap()
+                } else {
+                    x
+                }
+            });
+            Ok(case
+                .apply(all.cloned().collect(), &device, None)?
+                .swap_remove(0))
+        };
+        // The catalog's values sit on kinks and ties on purpose.
+        let nudged = inputs.iter().filter(is_float).zip(1..).map(|(x, seed)| {
+            x.add(&Tensor::rand(x.shape(), seed, DType::F64, &device)?.mul(0.01)?)
+        });
+        let floats: Vec<_> = nudged.collect::<Result<_, _>>().unwrap();
+        let gives_floats = is_float(&&run(&floats).unwrap());
+        if gives_floats && !floats.is_empty() && !["detach", "bitcast"].contains(&entry.op) {
+            let check = GradientCheck::new().run(&Vec::from_iter(&floats), run);
+            check.unwrap_or_else(|error| panic!("{}: {error}", entry.op));
+            checked += 1;
+        }
+    }
+    assert!(checked > 70, "{checked}");
 }
 
 #[test]
