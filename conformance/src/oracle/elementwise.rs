@@ -20,6 +20,7 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (&Call::Cast { dtype }, [x]) => cast(x, dtype),
         (&Call::Unary(op), [x]) => unary(op, x),
         (&Call::Gelu { approximate }, [x]) => gelu(x, approximate),
+        (&Call::LeakyRelu { negative_slope }, [x]) => leaky_relu(x, negative_slope),
         (&Call::Clamp { min, max }, [x]) => clamp(x, min, max).into(),
         (&Call::Binary(op), [a, b]) => binary(op, a, b),
         (Call::Where {}, [condition, a, b]) => select(condition, a, b).into(),
@@ -122,6 +123,14 @@ pub fn gelu(x: &Array, approximate: Approximation) -> Estimate {
         };
         // 1 + gate cancels for negative x, so the error scales with x and not with the result.
         (0.5 * x * (1.0 + gate), precision.ulps(16.0, x))
+    })
+}
+
+/// The slope is rounded, and then the product.
+fn leaky_relu(x: &Array, slope: f64) -> Estimate {
+    map(x, |x, precision| match x > 0.0 {
+        true => (x, 0.0),
+        false => (slope * x, precision.ulps(2.0, slope * x)),
     })
 }
 

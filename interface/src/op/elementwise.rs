@@ -46,6 +46,10 @@ pub enum ElementwiseOp {
         value: Scalar,
         reversed: bool,
     },
+    /// `x` where it is positive, otherwise `negative_slope * x`.
+    LeakyRelu {
+        negative_slope: f64,
+    },
 }
 
 pub(super) fn name(op: &ElementwiseOp) -> &'static str {
@@ -56,6 +60,7 @@ pub(super) fn name(op: &ElementwiseOp) -> &'static str {
         ElementwiseOp::IsNan => "isnan",
         ElementwiseOp::IsInf => "isinf",
         ElementwiseOp::Relu => "relu",
+        ElementwiseOp::LeakyRelu { .. } => "leaky_relu",
         ElementwiseOp::Sigmoid => "sigmoid",
         ElementwiseOp::Silu => "silu",
         ElementwiseOp::Softplus => "softplus",
@@ -79,6 +84,14 @@ pub(super) fn infer(elementwise: &ElementwiseOp, check: Check<'_>) -> Result<Spe
         IsNan | IsInf => Ok(Spec::new(single(Takes::Any)?.shape(), DType::Bool)),
         Sign | Relu => single(Takes::Numbers),
         Reciprocal | Rsqrt | Sigmoid | Silu | Softplus | Gelu | GeluTanh => single(Takes::Floats),
+        LeakyRelu { negative_slope } => {
+            require!(
+                negative_slope.is_finite(),
+                check.op,
+                "the slope must be finite, got {negative_slope}"
+            );
+            single(Takes::Floats)
+        }
         BitwiseNot => single(Takes::IntegersOrBool),
         Clamp { min, max } => {
             let x = single(Takes::Numbers)?;
@@ -113,6 +126,9 @@ pub(super) fn decompose(op: ElementwiseOp, inputs: &[Tensor]) -> Result<Tensor> 
         ElementwiseOp::BitwiseNot if dtype.is_signed() => x.bitwise_xor(-1),
         ElementwiseOp::BitwiseNot => x.bitwise_xor(dtype.range().1),
         ElementwiseOp::Relu => x.maximum(0),
+        ElementwiseOp::LeakyRelu { negative_slope } => {
+            x.gt(0)?.where_cond(x, &x.mul(negative_slope)?)
+        }
         ElementwiseOp::Sigmoid => 1.0 / &x.neg()?.exp()?.add(1)?,
         ElementwiseOp::Silu => x.div(&x.neg()?.exp()?.add(1)?),
         ElementwiseOp::Softplus => x.gt(20)?.where_cond(x, &x.clamp_max(20)?.exp()?.log1p()?),
@@ -199,6 +215,11 @@ impl Tensor {
         floor_divide => ElementwiseOp::FloorDivide;
         /// The remainder with the sign of `b`. Integers give 0 for a zero divisor.
         remainder => ElementwiseOp::Remainder;
+    }
+
+    /// `x` where it is positive, otherwise `negative_slope * x`. PyTorch's default slope is 0.01.
+    pub fn leaky_relu(&self, negative_slope: f64) -> Result<Self> {
+        self.run(ElementwiseOp::LeakyRelu { negative_slope }, &[])
     }
 
     /// Limits each element to `min..=max`. NaN stays NaN.

@@ -18,6 +18,10 @@ pub(crate) enum Call {
         #[serde(default)]
         approximate: Approximation,
     },
+    LeakyRelu {
+        #[serde(default = "usual_slope")]
+        negative_slope: f64,
+    },
     Clamp {
         min: Option<Number>,
         max: Option<Number>,
@@ -62,6 +66,7 @@ pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tens
             },
             [x],
         ) => x.gelu_tanh(),
+        (&Call::LeakyRelu { negative_slope }, [x]) => x.leaky_relu(negative_slope),
         (&Call::Clamp { min, max }, [x]) => match (min, max) {
             (Some(min), Some(max)) => x.clamp(min, max),
             (Some(min), None) => x.clamp_min(min),
@@ -201,4 +206,8 @@ fn binary(op: Binary, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         Binary::BitwiseLeftShift => a.bitwise_left_shift(b),
         Binary::BitwiseRightShift => a.bitwise_right_shift(b),
     }
+}
+
+fn usual_slope() -> f64 {
+    0.01
 }

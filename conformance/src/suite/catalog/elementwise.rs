@@ -55,6 +55,9 @@ pub fn entries() -> Vec<Entry> {
         FLOATS,
         ordinary.iter().cloned().chain(tanh).collect(),
     );
+    let sloped = |(label, slope)| form(Floats, label, &[&[67]]).set("negative_slope", slope);
+    let slopes = [("steep", 2.5), ("falling", -0.3)].map(sloped);
+    add("leaky_relu", FLOATS, [&ordinary[..], &slopes].concat());
     add("clamp", NUMBERS, clamp());
     add("cast", ALL, cast());
 
