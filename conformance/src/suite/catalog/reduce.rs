@@ -145,6 +145,19 @@ pub fn entries() -> Vec<Entry> {
             along(Once, "rare-in-columns", &[37, 150], 0).fill(0, Fill::Cycle(rare)),
             empty_lane(),
         ]);
+        // A kernel that counts, sums or multiplies in place of testing wraps, cancels or underflows.
+        let fills: [(_, _, &[f64]); 4] = [
+            (Bool, "zeros", &[0.0]),
+            (Bool, "ones", &[1.0]),
+            (F32, "cancelling", &[1.0, 1.0, -1.0, -1.0]),
+            (F32, "tiny", &[1e-30]),
+        ];
+        for (dtype, label, values) in fills {
+            for (shape, dim) in [([2, 256], 1), ([256, 2], 0), ([2, 1 << 16], 1)] {
+                let label = format!("{label}-{}", sized(&shape));
+                forms.push(along(Only(dtype), &label, &shape, dim).fill(0, Fill::Cycle(values)));
+            }
+        }
         over_dims(forms)
     };
     const ONE_TRUE: [f64; 53] = one_among(1.0, 0.0);

@@ -197,6 +197,33 @@ pub(super) fn reads_wait_for_results(device: &Device) -> Result<(), Breach> {
         let ones = slow.one()?.add(&Tensor::zeros([67], DType::F32, device)?)?;
         expect(&format!("{op} of a queued result"), &work(&ones)?, |_| 1)?;
     }
+    later_results_wait(&slow, device)
+}
+
+/// Of an op with several results, any may be the first to be read, or to be used.
+fn later_results_wait(slow: &SlowWork, device: &Device) -> Result<(), Breach> {
+    for (position, is_used) in [(1, false), (1, true), (2, false)] {
+        let cases = every_op(&format!("result {position}, used: {is_used}"));
+        for case in cases.iter().filter(|case| position < case.outputs.len()) {
+            let uploads = case.upload(device)?;
+            let _busy = slow.start()?;
+            let outputs = case.launch(&uploads, device)?;
+            let result = &outputs[position];
+            let early = if is_used {
+                copy(result)?
+            } else {
+                result.clone()
+            }
+            .to_bytes()?;
+            device.synchronize()?;
+            if early != result.to_bytes()? {
+                return Err(Breach::Broken(format!(
+                    "{}: it was read before it was written",
+                    case.name
+                )));
+            }
+        }
+    }
     Ok(())
 }
 
