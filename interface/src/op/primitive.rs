@@ -189,7 +189,7 @@ pub enum Precision {
 }
 
 impl Primitive {
-    /// See [`Op::name`].
+    /// See [`Op::name`](super::Op::name).
     pub fn name(&self) -> &str {
         match self {
             Self::Fill { .. } => "full",
@@ -230,7 +230,7 @@ impl Primitive {
 }
 
 impl UnaryOp {
-    /// See [`Op::name`].
+    /// See [`Op::name`](super::Op::name).
     pub fn name(self) -> &'static str {
         match self {
             Self::Neg => "neg",
@@ -253,7 +253,7 @@ impl UnaryOp {
 }
 
 impl BinaryOp {
-    /// See [`Op::name`].
+    /// See [`Op::name`](super::Op::name).
     pub fn name(self) -> &'static str {
         match self {
             Self::Add => "add",
@@ -274,7 +274,7 @@ impl BinaryOp {
 }
 
 impl CompareOp {
-    /// See [`Op::name`].
+    /// See [`Op::name`](super::Op::name).
     pub fn name(self) -> &'static str {
         match self {
             Self::Eq => "eq",

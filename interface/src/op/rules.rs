@@ -17,7 +17,7 @@ use crate::shape::checked_numel;
 use crate::{CoreError, DType, Device, Layout, Result, Spec, Tensor};
 
 impl Op {
-    /// The name of the [`Tensor`](crate::Tensor) method that the op stands for.
+    /// The name of the [`Tensor`] method that the op stands for.
     pub fn name(&self) -> &str {
         match self {
             Self::Primitive(op) => op.name(),

@@ -7,6 +7,7 @@ mod checks;
 mod errors;
 mod memory;
 mod queue;
+mod state;
 
 use tensorjack::{CoreError, DType, Device, Result};
 
@@ -15,6 +16,7 @@ pub(super) use self::checks::Breach;
 use self::errors::*;
 use self::memory::*;
 use self::queue::*;
+use self::state::*;
 use super::judge::lacks_dtype;
 use super::probe::Probe;
 use crate::case::run::attempt;
@@ -45,6 +47,8 @@ pub(super) const ALL: &[(&str, Contract)] = &[
     ),
     ("recovers_from_memory_limit", recovers_from_memory_limit),
     ("results_own_their_memory", results_own_their_memory),
+    ("each_update_is_seen", each_update_is_seen),
+    ("precision_ends_with_its_call", precision_ends_with_its_call),
     ("uploads_may_be_unaligned", uploads_may_be_unaligned),
     ("uploads_behind_slow_work", uploads_behind_slow_work),
     ("updates_behind_slow_work", updates_behind_slow_work),
@@ -53,6 +57,10 @@ pub(super) const ALL: &[(&str, Contract)] = &[
     ("reads_wait_for_results", reads_wait_for_results),
     ("ops_behind_slow_work", ops_behind_slow_work),
     ("threads_run_every_op", threads_run_every_op),
+    (
+        "threads_keep_their_attributes",
+        threads_keep_their_attributes,
+    ),
     ("long_queues_keep_order", long_queues_keep_order),
     (
         "decoding_reads_a_growing_cache",

@@ -279,6 +279,53 @@ pub(super) fn threads_run_every_op(device: &Device) -> Result<(), Breach> {
     })
 }
 
+/// An attribute that passes through a slot of the device is exposed for nanoseconds, so threads do
+/// little but launch.
+pub(super) fn threads_keep_their_attributes(device: &Device) -> Result<(), Breach> {
+    const THREADS: usize = 4;
+    /// It decides only how many are launched, and no verdict.
+    const TIME: Duration = Duration::from_millis(200);
+    type Launch = fn(&Tensor, usize) -> Result<Tensor>;
+    let launches: [(_, Launch); 6] = [
+        ("full", |x, n| x.full_like(n + 1)),
+        ("an upload", |x, n| {
+            Tensor::from_vec(vec![n as f32; 8], [8], x.device())
+        }),
+        ("mul", |x, n| x.mul(n + 2)),
+        ("rand", |x, n| {
+            Tensor::rand([8], n as u64, DType::F32, x.device())
+        }),
+        ("slice_scatter", |x, n| {
+            x.slice_scatter(&x.narrow(0, n + 1, 2)?, 0, n)
+        }),
+        ("rms_norm", |x, n| x.rms_norm(None, n as f64)),
+    ];
+    let x = &vector(8, |i| i + 1, device)?;
+    for (op, launch) in launches {
+        let alone = (0..THREADS).map(|n| launch(x, n)?.to_bytes());
+        let (alone, end) = (alone.collect::<Result<Vec<_>>>()?, Instant::now() + TIME);
+        let work = |n: usize| loop {
+            let results = (0..256).map(|_| launch(x, n)).collect::<Result<Vec<_>>>()?;
+            for result in results {
+                if result.to_bytes()? != alone[n] {
+                    return Err(Breach::Broken(format!(
+                        "{op} gave another result beside other threads"
+                    )));
+                }
+            }
+            if Instant::now() > end {
+                return Ok(());
+            }
+        };
+        let outcomes: Vec<_> = thread::scope(|scope| {
+            let threads: Vec<_> = (0..THREADS).map(|n| scope.spawn(move || work(n))).collect();
+            threads.into_iter().map(joined).collect()
+        });
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+    }
+    Ok(())
+}
+
 /// Thousands of launches with no read between them.
 pub(super) fn long_queues_keep_order(device: &Device) -> Result<(), Breach> {
     const STEPS: usize = 2500;
