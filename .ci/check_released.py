@@ -54,12 +54,12 @@ def lay_out(commit: str, folder: Path) -> int:
     for file in [*old.rglob("*.md"), *old.glob("**/src/**/*.rs")]:
         for index, code in enumerate(samples(file)):
             name = re.sub(r"\W", "_", str(file.relative_to(old)))
-            (crate / "examples" / f"{name}_{index}.rs").write_text(code)
+            (crate / "examples" / f"{name}_{index}.rs").write_text(f"#![allow(unused)]\n{code}")
             count += 1
     (crate / "Cargo.toml").write_text(
         '[package]\nname = "samples"\nedition = "2024"\n[dependencies]\n'
         + "".join(f"tensorjack{suffix}.workspace = true\n" for suffix in LIBRARIES)
-        + 'custom-kernel.path = "../examples/custom-kernel"\nthiserror.workspace = true\n'
+        + 'custom-kernel.path = "../examples/custom-kernel"\ntempfile.workspace = true\nthiserror.workspace = true\n'
     )
 
     examples = [f"examples/{name}" for name in EXAMPLES]
