@@ -59,7 +59,8 @@ def lay_out(commit: str, folder: Path) -> int:
     (crate / "Cargo.toml").write_text(
         '[package]\nname = "samples"\nedition = "2024"\n[dependencies]\n'
         + "".join(f"tensorjack{suffix}.workspace = true\n" for suffix in LIBRARIES)
-        + 'custom-kernel.path = "../examples/custom-kernel"\ntempfile.workspace = true\nthiserror.workspace = true\n'
+        + 'custom-kernel.path = "../examples/custom-kernel"\n'
+        + "tempfile.workspace = true\nthiserror.workspace = true\n"
     )
 
     examples = [f"examples/{name}" for name in EXAMPLES]
