@@ -12,11 +12,11 @@ pub mod gguf;
 
 mod bert;
 mod builder;
+mod causal_lm;
 mod checkpoint;
 mod decoder;
 mod format;
 mod layers;
-mod llama;
 mod lora;
 mod module;
 mod pack;
@@ -30,12 +30,12 @@ mod train;
 
 pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
+pub use causal_lm::{CausalLm, KvCache, Rotary};
 pub use checkpoint::{Checkpoint, save_safetensors};
-pub use decoder::{CausalLm, KvCache, Rotary};
+pub use decoder::{Llama, LlamaConfig};
 pub use format::{WeightFormat, WeightOptions};
 pub use layers::{Adapter, Conv1d, Conv2d, Dropout, Embedding, LayerNorm, Linear, RmsNorm};
 pub use layers::{eval_mode, train_mode};
-pub use llama::{Llama, LlamaConfig};
 pub use lora::{LoraConfig, load_lora, save_lora};
 pub use module::Module;
 pub use parameter::{Parameter, ParameterValue};

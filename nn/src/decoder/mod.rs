@@ -1,170 +1,254 @@
-//! What language models have in common.
+//! The Llama family of language models.
 
-mod cache;
-mod loss;
-mod rotary;
+mod config;
+mod config_json;
+mod gguf;
+mod layer;
+mod rope;
 
-pub use cache::KvCache;
-pub use rotary::Rotary;
-use tensorjack::{CoreError, Device, Result, Tensor};
+use std::path::Path;
 
-use crate::Module;
+pub use config::LlamaConfig;
+use layer::DecoderLayer;
+use tensorjack::quant::QuantFormat;
+use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
 
-/// A prompt is fed this many positions at a time, which bounds the memory for activations.
-const CHUNK: usize = 512;
+use crate::causal_lm::feed;
+use crate::{
+    Builder, CausalLm, Checkpoint, Embedding, KvCache, Linear, RmsNorm, Rotary, WeightFormat,
+    WeightOptions, impl_module,
+};
 
-/// A model that predicts each token from those before it.
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+/// A Llama or Mistral model. Parameters and observations have the names that `transformers` uses.
 ///
-/// Implement the first five methods, and `tensorjack-text` generates, scores and fine-tunes with it.
-pub trait CausalLm: Module + Send + Sync {
-    /// How many token ids there are.
-    fn vocab_size(&self) -> usize;
+/// ```no_run
+/// use tensorjack::{DeviceConfig, Tensor};
+/// use tensorjack_nn::{KvCache, Llama, WeightOptions};
+///
+/// let device = tensorjack::get_device(&DeviceConfig::from_env())?;
+/// let model = Llama::load("SmolLM2-135M-Instruct", WeightOptions::new(), &device)?;
+/// let mut cache = KvCache::with_capacity(64);
+/// let prompt = Tensor::from_vec(vec![504_u32, 3575, 282, 4649, 314], [1, 5], &device)?;
+/// let next: u32 = model.next_logits(&prompt, &mut cache)?.argmax(-1, false)?.item()?;
+/// # Ok::<(), tensorjack::CoreError>(())
+/// ```
+#[derive(Debug)]
+pub struct Llama {
+    config: LlamaConfig,
+    /// Of the activations and the cache.
+    dtype: DType,
+    rotary: Rotary,
+    model_path: String,
+    head_path: String,
+    logits_path: String,
+    embed_tokens: Embedding,
+    layers: Vec<DecoderLayer>,
+    norm: RmsNorm,
+    /// `None` when tied to the embedding.
+    lm_head: Option<Linear>,
+}
+impl_module!(Llama {
+    embed_tokens,
+    layers,
+    norm,
+    lm_head
+});
 
-    /// The most positions that the model takes.
-    fn context_length(&self) -> usize;
+impl Llama {
+    /// Loads a GGUF file, or a folder with `config.json` and safetensors. Warns of unused tensors.
+    ///
+    /// Four-bit formats spare the matrices that suffer most, as their makers do: with `q4_0` the
+    /// output matrix is `q8_0`, and with `nf4` it and the embedding stay as stored. `q4_k_m` and
+    /// `q5_k_m` use `q6_k` for the output matrix, and for two matrices in half of the layers.
+    pub fn load(path: impl AsRef<Path>, options: WeightOptions, device: &Device) -> Result<Self> {
+        let path = path.as_ref();
+        let (config, checkpoint) = if path.is_dir() {
+            open_folder(path)?
+        } else {
+            gguf::open(path)?
+        };
+        let builder = Builder::from_checkpoint(checkpoint, device).with_options(options);
+        let model = Self::new(config, &builder)?;
+        builder.report_unused(|name| name.ends_with("rotary_emb.inv_freq"));
+        Ok(model)
+    }
+
+    /// A model with the parameters that `builder` gives.
+    pub fn new(config: LlamaConfig, builder: &Builder) -> Result<Self> {
+        config.validate()?;
+        let options = builder.options();
+        let (input_format, output_format) = match options.format {
+            format @ WeightFormat::Quantized(QuantFormat::Q4_0) => {
+                (format, WeightFormat::Quantized(QuantFormat::Q8_0))
+            }
+            format @ (WeightFormat::Q4_K_M | WeightFormat::Q5_K_M) => {
+                (format, WeightFormat::Quantized(QuantFormat::Q6_K))
+            }
+            WeightFormat::Quantized(QuantFormat::Nf4) => {
+                (WeightFormat::Stored, WeightFormat::Stored)
+            }
+            format => (format, format),
+        };
+        let tied = config.tied.unwrap_or(false);
+        let (vocabulary, width) = (config.vocab_size, config.hidden_size);
+        let model = builder.child("model");
+        let embedding_options =
+            options.with_format(if tied { output_format } else { input_format });
+        let head = builder
+            .child("lm_head")
+            .with_options(options.with_format(output_format));
+        Ok(Self {
+            dtype: options.dtype,
+            rotary: Rotary::from_frequencies(
+                config.rope.frequencies(config.head_dim),
+                config.rope.magnitude,
+            ),
+            model_path: model.path().into(),
+            head_path: head.path().into(),
+            logits_path: model.child("logits").path().into(),
+            embed_tokens: Embedding::new(
+                &model.child("embed_tokens").with_options(embedding_options),
+                vocabulary,
+                width,
+            )?,
+            layers: (0..config.layers)
+                .map(|index| {
+                    let spared = spared_modules(index, config.layers);
+                    let layers = model
+                        .child("layers")
+                        .with_options(WeightOptions { spared, ..options });
+                    DecoderLayer::new(&layers.child(index), &config, index)
+                })
+                .collect::<Result<_>>()?,
+            norm: RmsNorm::new(&model.child("norm"), width, config.rms_norm_eps)?,
+            lm_head: (!tied)
+                .then(|| Linear::new(&head, width, vocabulary, false))
+                .transpose()?,
+            config,
+        })
+    }
+
+    /// The model's sizes and settings.
+    pub fn config(&self) -> &LlamaConfig {
+        &self.config
+    }
 
     /// The device that holds the parameters.
-    fn device(&self) -> &Device;
-
-    /// Runs the layers: `[batch, positions]` of ids to `[batch, positions, hidden]`.
-    ///
-    /// The ids follow the [`len`](KvCache::len) positions in `cache`. Each attention layer passes its keys
-    /// and values through [`KvCache::append`], and attends causally to what that returns.
-    ///
-    /// This is for the methods below to call. They check the ids, and move the cache on.
-    fn decode(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor>;
-
-    /// The output layer: `[..., hidden]` to `[..., vocabulary]` of `f32`.
-    fn logits(&self, hidden: &Tensor) -> Result<Tensor>;
-
-    /// The states of a whole text, as `[batch, positions, hidden]`. It keeps no keys or values.
-    ///
-    /// Logits are large. Pass a few rows at a time to [`logits`](Self::logits) to bound them.
-    fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
-        let positions = check_ids(ids, 0, self.context_length())?;
-        self.decode(ids, &mut KvCache::pass_through(positions))
+    pub fn device(&self) -> &Device {
+        self.embed_tokens.weight().value().device()
     }
 
     /// The logits at every position: `[batch, positions]` of ids to `[batch, positions, vocabulary]`.
-    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.logits(&self.hidden_states(ids)?)
+    pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        CausalLm::forward(self, ids)
+    }
+
+    /// The first part of [`forward`](Self::forward), up to `[batch, positions, hidden]`.
+    ///
+    /// Logits are large. Pass a few rows at a time to [`logits`](Self::logits) to bound them.
+    pub fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
+        CausalLm::hidden_states(self, ids)
+    }
+
+    /// The last part of [`forward`](Self::forward): `[..., hidden]` to `[..., vocabulary]`.
+    ///
+    /// Logits are `f32` even where the model computes in a half type.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        let logits = match &self.lm_head {
+            Some(lm_head) => lm_head.forward(hidden)?,
+            None => hidden
+                .linear(self.embed_tokens.weight(), None)?
+                .observe(&self.head_path)?,
+        };
+        let dtype = logits.dtype().accumulator();
+        logits.cast(dtype)?.observe(&self.logits_path)
     }
 
     /// Appends `ids` of `[batch, positions]` to `cache`, and gives the logits of the token that
     /// follows them, as `[batch, vocabulary]`. On an error the cache keeps its length.
-    fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+    pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        // Only the last position needs the last norm.
         feed(
             ids,
             cache,
-            self.context_length(),
-            |ids, cache| self.decode(ids, cache),
-            |last| self.logits(last),
+            self.config.context_length,
+            |ids, cache| self.run_layers(ids, cache),
+            |last| self.logits(&self.normalize(last)?),
         )
     }
 
-    /// The mean cross-entropy of what should follow each of `ids`, which are `[batch, positions]`.
-    ///
-    /// `targets` has an entry for each id in row-major order. `None` leaves a position out, as for
-    /// a prompt or for padding on the right. Logits are computed for the others alone, in chunks.
-    fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
-        let hidden = || self.hidden_states(ids);
-        let logits = |hidden: &Tensor| self.logits(hidden);
-        loss::chunked(
-            ids,
-            targets,
-            self.vocab_size(),
-            self.device(),
-            hidden,
-            logits,
-        )
+    /// The mean cross-entropy of `targets`: see [`CausalLm::loss`].
+    pub fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
+        CausalLm::loss(self, ids, targets)
+    }
+
+    fn run_layers(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        let rope = cache.rotary(&self.rotary, ids.size(1)?, self.dtype, self.device())?;
+        let mut x = self.embed_tokens.forward(ids)?;
+        for layer in &self.layers {
+            x = layer.forward(&x, &rope, cache)?;
+        }
+        Ok(x)
+    }
+
+    fn normalize(&self, x: &Tensor) -> Result<Tensor> {
+        self.norm.forward(x)?.observe(&self.model_path)
     }
 }
 
-impl Module for Box<dyn CausalLm> {
-    fn children(&self) -> Vec<&dyn Module> {
-        vec![&**self]
-    }
-
-    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
-        vec![&mut **self]
-    }
-}
-
-impl CausalLm for Box<dyn CausalLm> {
+impl CausalLm for Llama {
     fn vocab_size(&self) -> usize {
-        (**self).vocab_size()
+        self.config.vocab_size
     }
 
     fn context_length(&self) -> usize {
-        (**self).context_length()
+        self.config.context_length
     }
 
     fn device(&self) -> &Device {
-        (**self).device()
+        Llama::device(self)
     }
 
     fn decode(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        (**self).decode(ids, cache)
+        self.normalize(&self.run_layers(ids, cache)?)
     }
 
     fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        (**self).logits(hidden)
-    }
-
-    fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
-        (**self).hidden_states(ids)
-    }
-
-    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        (**self).forward(ids)
+        Llama::logits(self, hidden)
     }
 
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        (**self).next_logits(ids, cache)
-    }
-
-    fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
-        (**self).loss(ids, targets)
+        Llama::next_logits(self, ids, cache)
     }
 }
 
-/// Runs `layers` on each chunk of `ids`, and `head` on the state of the last position.
-pub(crate) fn feed(
-    ids: &Tensor,
-    cache: &mut KvCache,
-    context: usize,
-    layers: impl Fn(&Tensor, &mut KvCache) -> Result<Tensor>,
-    head: impl FnOnce(&Tensor) -> Result<Tensor>,
-) -> Result<Tensor> {
-    let past = cache.len();
-    let positions = check_ids(ids, past, context)?;
-    cache.reserve(past + positions, context);
-    let mut chunk = |start: usize| {
-        let len = CHUNK.min(positions - start);
-        let states = layers(&ids.narrow(1, start, len)?, cache)?;
-        cache.advance(len)?;
-        states.narrow(1, len - 1, 1)
-    };
-    let last = chunk(0).and_then(|first| {
-        let mut starts = (CHUNK..positions).step_by(CHUNK);
-        starts.try_fold(first, |_, start| chunk(start))
+/// The modules of a layer that a mixed format gives more bits: as in llama.cpp's files, those of
+/// the first and the last eighth of the layers, and of every third layer between.
+fn spared_modules(layer: usize, layers: usize) -> &'static [&'static str] {
+    let middle = layers / 8..7 * layers / 8;
+    if middle.contains(&layer) && (layer - middle.start) % 3 != 2 {
+        &[]
+    } else {
+        &["v_proj", "down_proj"]
+    }
+}
+
+fn open_folder(folder: &Path) -> Result<(LlamaConfig, Checkpoint)> {
+    let mut config = config_json::read(&folder.join("config.json"))?;
+    let checkpoint = Checkpoint::open(folder)?;
+    let has_head = checkpoint.shape(HEAD).is_some();
+    let tied = *config.tied.get_or_insert(!has_head);
+    // Of two tied tensors a file keeps one, and tools differ on which.
+    let only_head = tied && has_head && checkpoint.shape(EMBEDDING).is_none();
+    // A model saved without its head has no `model.` either.
+    let bare = checkpoint.shape("norm.weight").is_some();
+    let checkpoint = checkpoint.with_naming(move |name| match name.strip_prefix("model.") {
+        _ if only_head && name == EMBEDDING => HEAD.into(),
+        Some(rest) if bare => rest.into(),
+        _ => name.into(),
     });
-    last.and_then(|last| head(&last)?.squeeze(1))
-        .inspect_err(|_| cache.truncate(past))
-}
-
-/// Gives the number of positions.
-fn check_ids(ids: &Tensor, past: usize, context: usize) -> Result<usize> {
-    let problem = match *ids.shape() {
-        [_, positions] if past + positions > context => format!(
-            "{} tokens are more than the model's context of {context}",
-            past + positions
-        ),
-        [_, positions] if ids.numel() > 0 => return Ok(positions),
-        _ => format!(
-            "expected ids of [batch, positions] that are not empty, got {:?}",
-            ids.shape()
-        ),
-    };
-    Err(CoreError::invalid_argument("decode", problem))
+    Ok((config, checkpoint))
 }

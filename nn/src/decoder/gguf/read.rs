@@ -8,8 +8,8 @@ use tensorjack_files::malformed;
 
 use super::{ROPE_FACTORS, gguf_name, is_rotated};
 use crate::checkpoint::{Encoding, Stored};
+use crate::decoder::rope::{Rope, Scaling};
 use crate::gguf::{self, Metadata, Value};
-use crate::llama::rope::{Rope, Scaling};
 use crate::{Checkpoint, LlamaConfig};
 
 pub(crate) fn open(path: &Path) -> Result<(LlamaConfig, Checkpoint)> {

@@ -7,8 +7,8 @@ use tensorjack::{CoreError, DType, Result, Tensor};
 
 use super::{ROPE_FACTORS, gguf_name, is_rotated};
 use crate::checkpoint::Encoding;
+use crate::decoder::rope::Scaling;
 use crate::gguf::{self, Metadata, Value};
-use crate::llama::rope::Scaling;
 use crate::{Linear, Llama, LlamaConfig, Module, ParameterValue};
 
 impl Llama {
