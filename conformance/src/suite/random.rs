@@ -10,6 +10,17 @@ use super::catalog::{self, Entry, Form};
 use super::plan::{Kind, Plan};
 use super::values::Rng;
 
+/// The ops whose terms may be an operand's rows, which a broadcast layout makes equal.
+const SUM_ROWS: [&str; 7] = [
+    "sum",
+    "mean",
+    "var",
+    "prod",
+    "cumsum",
+    "index_add",
+    "scatter_add",
+];
+
 /// The cases of `seed`, without end.
 pub(super) fn plans(seed: u64) -> impl Iterator<Item = Plan> {
     let families = catalog::families().into_iter();
@@ -71,7 +82,14 @@ fn draw(entries: &[(bool, Entry)], detail: &str) -> Option<Drawn> {
         true => rng.pick(&Layout::VIEWS),
         false => Layout::Contiguous,
     };
-    Some((op, dtype, layout, form))
+    // Equal terms round alike, and the bound of a sum is for terms that do not.
+    let sums_copies = layout == Layout::Broadcast && dtype.is_float() && SUM_ROWS.contains(op);
+    Some((
+        op,
+        dtype,
+        if sums_copies { Layout::Stepped } else { layout },
+        form,
+    ))
 }
 
 fn of_a_model(rng: &mut Rng) -> Option<Drawn> {
@@ -104,4 +122,27 @@ fn of_a_model(rng: &mut Rng) -> Option<Drawn> {
         .iter()
         .find(|&&dtype| !form.layouts(dtype, dtypes).is_empty())?;
     Some((op, *dtype, form.plain_layout(), form.clone()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_case_is_one_that_a_right_backend_may_fail() {
+        let entries = catalog::families().into_iter().flat_map(|(_, all)| all);
+        let entries = entries.filter(|it| ["arange", "index_add"].contains(&it.op));
+        let entries: Vec<_> = entries.map(|it| (false, it)).collect();
+        let drawn: Vec<_> = (0..600)
+            .filter_map(|it| draw(&entries, &it.to_string()))
+            .collect();
+        assert!(drawn.len() > 300);
+        for (op, dtype, layout, form) in drawn {
+            match (op, dtype.is_float()) {
+                ("arange", false) => assert!(!form.has_fraction()),
+                ("index_add", true) => assert!(layout != Layout::Broadcast),
+                _ => {}
+            }
+        }
+    }
 }

@@ -187,9 +187,16 @@ impl Form {
                 run.work <= MOST_WORK && run.outputs.iter().all(|it| count(it) <= MOST_ELEMENTS)
             });
         let has_index = self.operands.iter().any(|operand| operand.is_index());
+        let is_undefined = op == "arange" && !dtype.is_float() && self.has_fraction();
         is_modest
+            && !is_undefined
             && (!has_index
                 || oracle::evaluate(&self.case("", op, dtype, Layout::Contiguous)).is_ok())
+    }
+
+    pub fn has_fraction(&self) -> bool {
+        let mut numbers = self.attributes.values().filter_map(Value::as_f64);
+        numbers.any(|number| number.fract() != 0.0)
     }
 
     /// Whether the call's result is well defined at any size, and with any attributes.
