@@ -1,6 +1,6 @@
 //! What a CPU buffer holds.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 use candle_core::{CpuStorage, StorageRef};
 use tensorjack::backend::{Buffer, Operand, Reservation};
@@ -21,6 +21,8 @@ pub(crate) enum Data {
     /// A caller's vector or a mapped file, aligned for its dtype.
     Host(HostBytes),
     Candle(candle_core::Tensor),
+    /// Bytes of another buffer of ours that is not candle's. While it is shared, nothing writes to it.
+    Part(Buffer, Range<usize>),
 }
 
 impl Storage {
@@ -38,6 +40,16 @@ impl Storage {
             Data::Owned(block) => Bytes::Plain(block.get()),
             Data::Host(bytes) => Bytes::Plain(bytes),
             Data::Candle(tensor) => Bytes::Candle(tensor.storage_and_layout().0),
+            Data::Part(whole, range) => Bytes::Plain(Self::part(whole, range).unwrap_or(&[])),
+        }
+    }
+
+    /// The bytes that a [`Data::Part`] would have. A part of a part has none, so that no chain forms.
+    pub(crate) fn part<'a>(whole: &'a Buffer, range: &Range<usize>) -> Option<&'a [u8]> {
+        match &whole.get::<Self>().ok()?.data {
+            Data::Owned(block) => block.get().get(range.clone()),
+            Data::Host(bytes) => bytes.get(range.clone()),
+            Data::Candle(_) | Data::Part(..) => None,
         }
     }
 

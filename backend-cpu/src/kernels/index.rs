@@ -13,6 +13,7 @@ use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::Level;
+use crate::storage::{Data, Storage};
 use crate::walk::Walk;
 
 /// Checks that every index lies in `0..size`.
@@ -154,6 +155,9 @@ pub(crate) fn scatter(
 }
 
 /// The slices of the first operand along `dim` at each element of the second.
+/// One slice of at least this size shares its source's memory, as a view does.
+const SHARED_BYTES: usize = 64 << 10;
+
 pub(crate) fn select(cpu: &Cpu, origin: &str, inputs: &[Operand], dim: usize) -> Result<Buffer> {
     let (x, index, scratch) = (
         Input::new(&inputs[0])?,
@@ -166,6 +170,16 @@ pub(crate) fn select(cpu: &Cpu, origin: &str, inputs: &[Operand], dim: usize) ->
         index.read(cpu.level, 0, index.layout.numel(), scratch),
         size,
     )?;
+    // A mixture picks an expert's matrix so, and a copy would cost more than the product.
+    if let (1, &[index], true) = (outer, indices, x.layout.is_contiguous()) {
+        let (whole, width) = (inputs[0].buffer(), x.dtype.size());
+        let start = (x.layout.offset() + index as usize * inner) * width;
+        let range = start..start + inner * width;
+        if range.len() >= SHARED_BYTES && Storage::part(whole, &range).is_some() {
+            let data = Data::Part(whole.clone(), range);
+            return Ok(Storage::buffer(data, cpu.meter.reserve(0)?));
+        }
+    }
     cpu.filled(outer * indices.len() * inner * x.dtype.size(), |out| with_bits!(x.dtype, Bits => {
         let from = x.all::<Bits>();
         parallel::chunks(cast_slice_mut(out), rows_a_task(inner) * inner, |(), first, chunk: &mut [Bits]| {

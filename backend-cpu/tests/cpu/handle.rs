@@ -140,3 +140,21 @@ fn select_and_split_take_the_right_parts() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_large_selected_slice_and_its_source_are_updated_apart() -> Result<()> {
+    let (device, len) = (device()?, 1 << 15);
+    let mut table = Tensor::arange(0, 4 * len, 1, DType::I32, &device)?.reshape([4, len])?;
+    let index = Tensor::from_vec(vec![1_u32], [1], &device)?;
+    let pick = |table: &Tensor| table.narrow(0, 1, 3)?.index_select(0, &index);
+    let (kept, mut changed) = (pick(&table)?, pick(&table)?);
+    changed.add_assign(1)?;
+    assert_eq!(table.select(0, 2)?.to_vec::<i32>()?, kept.to_vec::<i32>()?);
+    table.mul_assign(0)?;
+    let expected = |start: usize| Vec::from_iter((start..start + len).map(|it| it as i32));
+    assert_eq!(
+        (kept.to_vec()?, changed.to_vec()?),
+        (expected(2 * len), expected(2 * len + 1))
+    );
+    Ok(())
+}
