@@ -169,28 +169,35 @@ impl Interceptor for Capture {
 }
 
 fn summarize(value: &Tensor) -> Result<ObservationSet> {
-    let value = value.cast(DType::F32)?;
-    let nan = value.isnan()?;
-    let nan_count: u32 = nan.cast(DType::U32)?.sum_all()?.item()?;
-    let numbers = value.numel() - nan_count as usize;
-    let statistics = if numbers == 0 {
-        alloc::vec![f32::NAN; 3]
-    } else {
-        let min = value
-            .masked_fill(&nan, f32::INFINITY)?
-            .amin::<usize>([], false)?;
-        let max = value
-            .masked_fill(&nan, f32::NEG_INFINITY)?
-            .amax::<usize>([], false)?;
-        // Dividing first keeps the sum of large values finite.
-        let mean = value.masked_fill(&nan, 0)?.div(numbers)?.sum_all()?;
-        Tensor::stack(&[min, max, mean], 0)?.to_vec()?
-    };
+    /// The steps below make several copies, so a large value is taken this many elements at a time.
+    const PIECE: usize = 1 << 20;
+    let (len, value) = (value.numel(), value.reshape([value.numel()])?);
+    let (mut min, mut max, mut sum, mut nan_count) = (f32::NAN, f32::NAN, 0.0, 0_u64);
+    for start in (0..len).step_by(PIECE) {
+        let piece = value
+            .narrow(0, start, PIECE.min(len - start))?
+            .cast(DType::F32)?;
+        let nan = piece.isnan()?;
+        let nans: u32 = nan.cast(DType::U32)?.sum_all()?.item()?;
+        nan_count += u64::from(nans);
+        let numbers = piece.numel() - nans as usize;
+        if numbers > 0 {
+            let filled = |value: f32| piece.masked_fill(&nan, value);
+            let least = filled(f32::INFINITY)?.amin::<usize>([], false)?;
+            let most = filled(f32::NEG_INFINITY)?.amax::<usize>([], false)?;
+            // Dividing first keeps the sum of large values finite.
+            let mean = filled(0.0)?.div(numbers)?.sum_all()?;
+            let found: Vec<f32> = Tensor::stack(&[least, most, mean], 0)?.to_vec()?;
+            (min, max) = (min.min(found[0]), max.max(found[1]));
+            sum += f64::from(found[2]) * numbers as f64;
+        }
+    }
+    let statistics = [min, max, (sum / (len as u64 - nan_count) as f64) as f32];
     let mut summary = ObservationSet::new();
     for (name, statistic) in ["min", "max", "mean"].into_iter().zip(statistics) {
         summary.insert(name, ObservationValue::Float(statistic.into()))?;
     }
-    summary.insert("nan_count", ObservationValue::Unsigned(nan_count.into()))?;
+    summary.insert("nan_count", ObservationValue::Unsigned(nan_count))?;
     Ok(summary)
 }
 

@@ -161,3 +161,19 @@ fn each_dtype_is_observed_as_its_widest_kind() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_summary_of_many_pieces_weighs_each_by_its_numbers() -> Result<()> {
+    let mut values = vec![1.0; 5 << 19];
+    values[..1 << 20].fill(f32::NAN);
+    values[1 << 21..].fill(4.0);
+    let capture = Capture::new(ObservationRequest::all().with_summaries());
+    let (_, report) = run(capture, &floats(&values))?;
+    let get = |name| report.observations().get(&format!("a.{name}")).cloned();
+    assert_eq!(
+        ["min", "max", "mean"].map(get),
+        [2.0, 5.0, 3.0].map(|it| Some(ObservationValue::Float(it)))
+    );
+    assert_eq!(get("nan_count"), Some(ObservationValue::Unsigned(1 << 20)));
+    Ok(())
+}
