@@ -10,4 +10,4 @@ mod text;
 
 pub use atomic::{replace, write_atomically};
 pub use errors::{failed, malformed, open, refuse_lfs_pointer};
-pub use text::{read_json, read_text, read_up_to, utf16_to_utf8};
+pub use text::{parse_json, read_json, read_text, read_up_to, utf16_to_utf8};

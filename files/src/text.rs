@@ -11,6 +11,8 @@ use tensorjack::Result;
 use crate::errors::{failed, malformed, open, refuse_lfs_pointer};
 
 const MAX_TEXT_BYTES: u64 = 1 << 30;
+/// Parsed, a value takes up to some hundreds of bytes. The largest tokenizers have two million.
+const MAX_JSON_VALUES: usize = 1 << 22;
 
 /// Reads text of up to 1 GiB, and gives every line a `\n` ending.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
@@ -32,7 +34,7 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
 /// Reads one JSON value from any file that [`read_text`] takes.
 pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
     let path = path.as_ref();
-    serde_json::from_str(&read_text(path)?).map_err(|error| {
+    parse_json(&read_text(path)?).map_err(|error| {
         let cause = if error.is_eof() {
             "the JSON is cut off"
         } else {
@@ -40,6 +42,24 @@ pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
         };
         malformed(path, format_args!("{cause}: {error}")).with_source(error)
     })
+}
+
+/// Parses JSON of up to 2²² values. Past that, the error has no line.
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    let (mut values, mut is_quoted, mut bytes) = (0, false, text.bytes());
+    while let Some(byte) = bytes.next().filter(|_| text.len() > MAX_JSON_VALUES) {
+        match byte {
+            b'"' => is_quoted = !is_quoted,
+            b'\\' => drop(bytes.next()),
+            b',' | b'[' | b'{' if !is_quoted => values += 1,
+            _ => {}
+        }
+        if values > MAX_JSON_VALUES {
+            let problem = format!("it has more than the limit of {MAX_JSON_VALUES} values");
+            return Err(serde::de::Error::custom(problem));
+        }
+    }
+    serde_json::from_str(text)
 }
 
 /// Reads UTF-8 or UTF-16 of at most `limit` bytes, and drops its byte-order mark.
@@ -124,6 +144,15 @@ mod tests {
             assert_eq!(utf8.as_deref(), Some(text.as_bytes()));
         }
         Ok(())
+    }
+
+    #[test]
+    fn json_is_limited_by_its_values_and_not_by_its_text() {
+        let list = format!("[{}0]", "0,".repeat(MAX_JSON_VALUES));
+        let refused = parse_json::<Vec<u8>>(&list).unwrap_err();
+        assert!(refused.to_string().contains("limit of 4194304 values"));
+        let quoted: String = parse_json(&format!(r#""\"{list}""#)).unwrap();
+        assert_eq!(quoted.len(), list.len() + 1);
     }
 
     #[test]
