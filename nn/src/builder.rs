@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
 use tensorjack_files::malformed;
 
-use crate::checkpoint::{Encoding, Stored};
+use crate::checkpoint::{Arrangement, Encoding, Stored};
 use crate::parameter::needs_widening;
 use crate::settings::check_amount;
 use crate::{Checkpoint, Parameter, ParameterValue, WeightFormat, WeightOptions};
@@ -48,6 +48,7 @@ pub struct Builder {
     shared: Arc<Shared>,
     path: String,
     options: WeightOptions,
+    arrangement: Arrangement,
 }
 
 #[derive(Debug)]
@@ -93,6 +94,7 @@ impl Builder {
             shared: Arc::new(shared),
             path: String::new(),
             options: WeightOptions::new(),
+            arrangement: Arrangement::AsHeld,
         }
     }
 
@@ -126,6 +128,23 @@ impl Builder {
 
     pub(crate) fn options(&self) -> WeightOptions {
         self.options
+    }
+
+    /// The same builder, for matrices that files hold otherwise than we do.
+    pub(crate) fn with_arrangement(self, arrangement: Arrangement) -> Self {
+        Self {
+            arrangement,
+            ..self
+        }
+    }
+
+    /// Whether there is a `bias` to read. One that a checkpoint lacks counts as zero.
+    pub(crate) fn has_bias(&self) -> bool {
+        let (name, Source::Checkpoint(checkpoint)) = (self.full_name("bias"), &self.shared.source)
+        else {
+            return true;
+        };
+        checkpoint.shape(&name).is_some()
     }
 
     /// The module's parameter `name`, in `f32`.
@@ -162,9 +181,9 @@ impl Builder {
             Source::Checkpoint(checkpoint) => {
                 let stored = self.take(checkpoint, &name, &shape)?;
                 if format == WeightFormat::Stored {
-                    self.warn_if_not_held(&name, stored);
+                    self.warn_if_not_held(&name, &stored);
                 }
-                format.load(stored, shape, self.device())?
+                format.load(&stored, shape, self.device())?
             }
         };
         let value = match value {
@@ -180,7 +199,7 @@ impl Builder {
         if let ParameterValue::Dense(matrix) = &value {
             self.warn_if_widened(&name, matrix.dtype());
         }
-        Ok(Parameter::new(name, value))
+        Ok(Parameter::new(name, value).with_arrangement(self.arrangement.clone()))
     }
 
     /// Warns of the checkpoint's tensors that no module has read, and returns their names.
@@ -224,13 +243,9 @@ impl Builder {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take<'a>(
-        &self,
-        checkpoint: &'a Checkpoint,
-        name: &str,
-        shape: &[usize],
-    ) -> Result<&'a Stored> {
-        let (name, stored) = checkpoint.shaped(name, shape)?;
+    fn take(&self, checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Stored> {
+        let (names, stored) = checkpoint.arranged(name, shape, &self.arrangement)?;
+        let name = names[0];
         if let Encoding::Dense(dtype) = stored.encoding()
             && !dtype.is_float()
         {
@@ -239,7 +254,7 @@ impl Builder {
                 format_args!("tensor {name} is {dtype}, and the model needs floats"),
             ));
         }
-        self.log().used.insert(name.into());
+        self.log().used.extend(names.into_iter().map(Into::into));
         Ok(stored)
     }
 

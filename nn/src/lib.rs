@@ -2,7 +2,7 @@
 //!
 //! | To | Start at |
 //! |---|---|
-//! | Run a language model | [`Llama`] |
+//! | Run a language model | [`Decoder`] |
 //! | Encode text, or classify images | [`Bert`], [`ResNet`] |
 //! | Write a model | [`Builder`], [`Module`], [`Linear`], [`CausalLm`] |
 //! | Train one | [`Gradients`], [`Optimizer`], [`LoraConfig`] |
@@ -32,7 +32,10 @@ pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
 pub use causal_lm::{CausalLm, KvCache, Rotary};
 pub use checkpoint::{Checkpoint, save_safetensors};
-pub use decoder::{Llama, LlamaConfig};
+pub use decoder::{Decoder, DecoderConfig};
+/// The name in the first release, when only Llama loaded.
+#[doc(no_inline)]
+pub use decoder::{Decoder as Llama, DecoderConfig as LlamaConfig};
 pub use format::{WeightFormat, WeightOptions};
 pub use layers::{Adapter, Conv1d, Conv2d, Dropout, Embedding, LayerNorm, Linear, RmsNorm};
 pub use layers::{eval_mode, train_mode};

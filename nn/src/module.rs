@@ -84,13 +84,14 @@ pub trait Module: Any {
     /// Read it back through [`Builder::from_checkpoint`](crate::Builder::from_checkpoint) or
     /// [`restore`](Self::restore).
     fn save(&self, path: &Path) -> Result<()> {
-        let tensors = self
-            .parameters()
-            .into_iter()
-            .map(|each| Ok((each.name(), each.value().to_dense()?)));
+        let tensors = self.parameters().into_iter().map(Parameter::arranged);
         // transformers refuses a file that has no such note.
         let metadata = BTreeMap::from([("format".into(), "pt".into())]);
-        save_safetensors(path, tensors.collect::<Result<Vec<_>>>()?, &metadata)
+        save_safetensors(
+            path,
+            tensors.collect::<Result<Vec<_>>>()?.concat(),
+            &metadata,
+        )
     }
 
     /// Gives every parameter its values from `checkpoint`, keeping its dtype and device.
@@ -99,7 +100,7 @@ pub trait Module: Any {
     fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let read = self.parameters().into_iter().map(|each| {
             let old = each.tensor()?;
-            let (_, stored) = checkpoint.shaped(each.name(), old.shape())?;
+            let (_, stored) = checkpoint.arranged(each.name(), old.shape(), each.arrangement())?;
             stored.upload(old.device())?.to_dense()?.cast(old.dtype())
         });
         let read = read.collect::<Result<Vec<_>>>()?;

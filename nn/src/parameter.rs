@@ -3,6 +3,8 @@
 use tensorjack::quant::QuantizedTensor;
 use tensorjack::{CoreError, DType, Device, Result, Tensor, Weight};
 
+use crate::checkpoint::Arrangement;
+
 /// What a [`Parameter`] holds.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -81,6 +83,9 @@ pub struct Parameter {
     frozen: bool,
     /// Measured rather than learned, so that no thaw may hand it to an optimizer.
     is_statistic: bool,
+    arrangement: Arrangement,
+    /// An adapter's file replaced the value, so saving the adapter saves it too.
+    is_from_adapter: bool,
 }
 
 impl Parameter {
@@ -91,6 +96,8 @@ impl Parameter {
             value: value.into(),
             frozen: false,
             is_statistic: false,
+            arrangement: Arrangement::AsHeld,
+            is_from_adapter: false,
         }
     }
 
@@ -145,6 +152,38 @@ impl Parameter {
             is_statistic: true,
             ..self
         }
+    }
+
+    pub(crate) fn with_arrangement(self, arrangement: Arrangement) -> Self {
+        Self {
+            arrangement,
+            ..self
+        }
+    }
+
+    pub(crate) fn arrangement(&self) -> &Arrangement {
+        &self.arrangement
+    }
+
+    /// The tensors that stand for it in a file, unpacked.
+    pub(crate) fn arranged(&self) -> Result<Vec<(&str, Tensor)>> {
+        let dense = self.value.to_dense()?;
+        Ok(match &self.arrangement {
+            Arrangement::AsHeld => vec![(&self.name, dense)],
+            Arrangement::Transposed => vec![(&self.name, dense.transpose(0, 1)?)],
+            Arrangement::Split(names) => {
+                let parts = dense.split(vec![dense.size(0)? / names.len(); names.len()], 0)?;
+                names.iter().map(String::as_str).zip(parts).collect()
+            }
+        })
+    }
+
+    pub(crate) fn assign_from_adapter(&mut self, value: Tensor) -> Result<()> {
+        self.assign(value).map(|()| self.is_from_adapter = true)
+    }
+
+    pub(crate) fn is_from_adapter(&self) -> bool {
+        self.is_from_adapter
     }
 
     pub(crate) fn mark_frozen(&mut self, frozen: bool) {

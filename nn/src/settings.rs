@@ -56,13 +56,8 @@ impl Settings {
     }
 
     pub(crate) fn activation(&self, default: &str) -> Result<Activation, String> {
-        Ok(match &*self.get("hidden_act", default.to_owned())? {
-            "gelu" | "gelu_python" => Activation::Gelu,
-            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
-            "relu" => Activation::Relu,
-            "silu" | "swish" => Activation::Silu,
-            _ => return Err(self.unsupported("hidden_act")),
-        })
+        Activation::named(&self.get("hidden_act", default.to_owned())?)
+            .ok_or_else(|| self.unsupported("hidden_act"))
     }
 }
 
@@ -101,6 +96,16 @@ pub(crate) enum Activation {
 }
 
 impl Activation {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Some(match name {
+            "gelu" | "gelu_python" => Self::Gelu,
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Self::GeluTanh,
+            "relu" => Self::Relu,
+            "silu" | "swish" => Self::Silu,
+            _ => return None,
+        })
+    }
+
     pub(crate) fn apply(self, x: &Tensor) -> Result<Tensor> {
         match self {
             Self::Identity => Ok(x.clone()),

@@ -1,7 +1,7 @@
-//! What a decode step costs. A device's counters see every thread, so this test has its own process.
+//! What a step of a decoder costs. A device's counters see every thread, so this test has its own process.
 
 use tensorjack::{Result, Tensor};
-use tensorjack_nn::{Builder, KvCache, Llama, LlamaConfig};
+use tensorjack_nn::{Builder, Gradients, KvCache, Llama, LlamaConfig, LoraConfig};
 
 const LAYERS: usize = 6;
 
@@ -39,7 +39,7 @@ fn step_cost(model: &Llama, context: usize) -> Result<Cost> {
 }
 
 #[test]
-fn a_decode_step_copies_no_more_as_the_context_grows() -> Result<()> {
+fn steps_copy_and_hold_no_more_than_they_need() -> Result<()> {
     let config = LlamaConfig::from_json(&format!(
         r#"{{"vocab_size": 50, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": {LAYERS},
             "num_attention_heads": 4, "num_key_value_heads": 2}}"#
@@ -56,5 +56,47 @@ fn a_decode_step_copies_no_more_as_the_context_grows() -> Result<()> {
         (LAYERS..=20 * LAYERS).contains(&short.launches),
         "{short:?}"
     );
+
+    // A mixture reads nothing back, and copies no expert: those of one layer take 1.5 MiB.
+    let sizes = r#""vocab_size": 50, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2"#;
+    let build = |keys: &str| {
+        let config = LlamaConfig::from_json(&format!("{{{sizes}, {keys}}}"))?;
+        Llama::new(config, &Builder::seeded(0, model.device()))
+    };
+    let mixed = step_cost(&build(r#""model_type": "mixtral""#)?, 10)?;
+    assert_eq!(
+        (mixed.bytes_uploaded, mixed.downloads),
+        (size_of::<u32>(), 1)
+    );
+    assert!(mixed.bytes_allocated < 64 << 10, "{mixed:?}");
+
+    // Beyond its angles, which take 64 bytes a position, a window's cache does not grow.
+    let windowed = build(r#""model_type": "mistral", "sliding_window": 100"#)?;
+    let held_after = |len: usize| {
+        let (before, mut cache) = (model.device().counters(), KvCache::with_capacity(len));
+        windowed.next_logits(
+            &Tensor::from_vec(vec![3_u32; len], [1, len], model.device())?,
+            &mut cache,
+        )?;
+        let bytes = model.device().counters().bytes_in_use.unwrap() - before.bytes_in_use.unwrap();
+        Ok::<_, tensorjack::CoreError>(bytes - 64 * len)
+    };
+    assert_eq!(
+        [held_after(200)?, held_after(3000)?],
+        [2 * 2 * (100 + 64) * 32 * 4; 2]
+    );
+
+    // The loss keeps no logits for the backward pass. Here they take 128 MiB.
+    let mut wide = build(r#""vocab_size": 32768"#)?;
+    LoraConfig::new(1)
+        .with_targets(["q_proj"])
+        .attach(&mut wide, 0)?;
+    let ids = Tensor::from_vec(vec![3_u32; 1024], [16, 64], model.device())?;
+    Gradients::new().accumulate(&mut wide, |wide| {
+        let loss = wide.loss(&ids, &[Some(1); 1024])?;
+        assert!(model.device().counters().bytes_in_use.unwrap() < 48 << 20);
+        Ok(loss)
+    })?;
     Ok(())
 }

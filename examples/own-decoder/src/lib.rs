@@ -67,8 +67,10 @@ impl CausalLm for Decoder {
             };
             let q = heads(&block.query)?.rope(&cos, &sin, true)?;
             let k = heads(&block.key)?.rope(&cos, &sin, true)?;
-            let (k, v) = cache.append(layer, &k, &heads(&block.value)?)?;
-            let attended = q.attention(&k, &v, AttentionOptions::new().with_causal(true))?;
+            let attended =
+                cache.attend(layer, None, [&q, &k, &heads(&block.value)?], |q, k, v| {
+                    q.attention(k, v, AttentionOptions::new().with_causal(true))
+                })?;
             let attended = block
                 .out
                 .forward(&attended.transpose(1, 2)?.flatten(2, 3)?)?;

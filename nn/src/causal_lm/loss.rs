@@ -2,6 +2,7 @@
 
 use tensorjack::backend::{DeviceInfo, DeviceKind};
 use tensorjack::{CoreError, DType, Device, Result, Tensor};
+use tensorjack_autodiff::{backward, custom_backward, is_tracked, variable};
 
 /// The most bytes of logits in one tensor. Each chunk reads the whole output matrix twice, so a GPU
 /// needs a thousand rows or so to spend its time multiplying.
@@ -41,14 +42,40 @@ pub(super) fn chunked(
     }
     let fitting = (logit_bytes(device.info()) / (vocabulary.max(1) * DType::F32.size())).max(1);
     let chunk = count.div_ceil(count.div_ceil(fitting));
+    let share = |hidden: &Tensor, classes: &[u32]| {
+        let targets = Tensor::from_vec(classes.to_vec(), [classes.len()], device)?;
+        let mean = logits(hidden)?.cross_entropy(&targets, None)?;
+        mean.mul(classes.len() as f64 / count as f64)
+    };
+    let is_head_frozen =
+        || Ok::<_, CoreError>(!is_tracked(&logits(&hidden.narrow(0, 0, 1)?.detach()?)?));
+    let frees_chunks = chunk < count && is_tracked(&hidden) && is_head_frozen()?;
     let mut loss = Tensor::zeros([], DType::F32, device)?;
     for (index, classes) in classes.chunks(chunk).enumerate() {
-        let logits = logits(&hidden.narrow(0, index * chunk, classes.len())?)?;
-        let mean = logits.cross_entropy(
-            &Tensor::from_vec(classes.to_vec(), [classes.len()], device)?,
-            None,
-        )?;
-        loss.add_assign(&mean.mul(classes.len() as f64 / count as f64)?)?;
+        let hidden = hidden.narrow(0, index * chunk, classes.len())?;
+        loss.add_assign(&if frees_chunks {
+            with_gradient_now(&hidden, |hidden| share(hidden, classes))?
+        } else {
+            share(&hidden, classes)?
+        })?;
     }
     Ok(loss)
+}
+
+/// Keeps the gradient of `loss` in place of all that it computes, which is far larger.
+fn with_gradient_now(
+    hidden: &Tensor,
+    loss: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let mut results = custom_backward("loss", &[hidden], |inputs| {
+        let hidden = variable(&inputs[0])?;
+        let loss = loss(&hidden)?;
+        let gradient = backward(&loss, &[&hidden])?.remove(0);
+        let scaled = move |arriving: &[Tensor]| {
+            let product = gradient.cast(DType::F32)?.mul(&arriving[0])?;
+            Ok(vec![Some(product.cast(gradient.dtype())?)])
+        };
+        Ok((vec![loss.detach()?], scaled))
+    })?;
+    Ok(results.remove(0))
 }

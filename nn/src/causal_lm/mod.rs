@@ -1,6 +1,7 @@
 //! What language models have in common.
 
 mod cache;
+mod layer_cache;
 mod loss;
 mod rotary;
 
@@ -28,8 +29,8 @@ pub trait CausalLm: Module + Send + Sync {
 
     /// Runs the layers: `[batch, positions]` of ids to `[batch, positions, hidden]`.
     ///
-    /// The ids follow the [`len`](KvCache::len) positions in `cache`. Each attention layer passes its keys
-    /// and values through [`KvCache::append`], and attends causally to what that returns.
+    /// The ids follow the positions in `cache`, which may differ by row. So take positions from
+    /// [`KvCache::rotary`] or [`KvCache::positions`], and attend through [`KvCache::attend`].
     ///
     /// This is for the methods below to call. They check the ids, and move the cache on.
     fn decode(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor>;
@@ -60,6 +61,18 @@ pub trait CausalLm: Module + Send + Sync {
             |ids, cache| self.decode(ids, cache),
             |last| self.logits(last),
         )
+    }
+
+    /// [`next_logits`](Self::next_logits) for texts of unequal lengths: row `i` of `ids` is appended
+    /// to `caches[i]`. The weights are read once for all, and no row is padded.
+    fn next_logits_batch(&self, ids: &Tensor, caches: &mut [&mut KvCache]) -> Result<Tensor> {
+        if caches.is_empty() || ids.shape().first() != Some(&caches.len()) {
+            let (count, shape) = (caches.len(), ids.shape());
+            let problem =
+                format!("expected a row of ids for each of {count} caches, got {shape:?}");
+            return Err(CoreError::invalid_argument("decode", problem));
+        }
+        KvCache::joined(caches, |cache| self.next_logits(ids, cache))
     }
 
     /// The mean cross-entropy of what should follow each of `ids`, which are `[batch, positions]`.
@@ -136,21 +149,23 @@ pub(crate) fn feed(
     layers: impl Fn(&Tensor, &mut KvCache) -> Result<Tensor>,
     head: impl FnOnce(&Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let past = cache.len();
-    let positions = check_ids(ids, past, context)?;
-    cache.reserve(past + positions, context);
-    let mut chunk = |start: usize| {
-        let len = CHUNK.min(positions - start);
-        let states = layers(&ids.narrow(1, start, len)?, cache)?;
-        cache.advance(len)?;
-        states.narrow(1, len - 1, 1)
-    };
-    let last = chunk(0).and_then(|first| {
+    let positions = check_ids(ids, cache.len(), context)?;
+    let run = |ids: &Tensor, cache: &mut KvCache| {
+        let positions = ids.size(1)?;
+        let mut chunk = |start: usize| {
+            let ids = ids.narrow(1, start, CHUNK.min(positions - start))?;
+            let states = layers(&ids, cache)?;
+            cache.advance(&ids)?;
+            states.narrow(1, ids.size(1)? - 1, 1)
+        };
         let mut starts = (CHUNK..positions).step_by(CHUNK);
-        starts.try_fold(first, |_, start| chunk(start))
-    });
-    last.and_then(|last| head(&last)?.squeeze(1))
-        .inspect_err(|_| cache.truncate(past))
+        starts.try_fold(chunk(0)?, |_, start| chunk(start))
+    };
+    cache.prepare(positions, context, |ids, fresh| run(ids, fresh).map(drop))?;
+    let lens: Vec<_> = cache.lens().collect();
+    run(ids, cache)
+        .and_then(|last| head(&last)?.squeeze(1))
+        .inspect_err(|_| cache.rewind(&lens))
 }
 
 /// Gives the number of positions.

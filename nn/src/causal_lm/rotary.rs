@@ -9,6 +9,8 @@ use tensorjack::{CoreError, DType, Device, Result, Tensor};
 pub struct Rotary {
     frequencies: Arc<[f32]>,
     magnitude: f64,
+    /// The angles of every position in a text that is longer than this.
+    long: Option<(usize, Arc<Self>)>,
 }
 
 impl Rotary {
@@ -24,6 +26,26 @@ impl Rotary {
             // Models are trained with angles that are rounded to f32, so they are rounded here too.
             frequencies: frequencies.into_iter().map(|each| each as f32).collect(),
             magnitude,
+            long: None,
+        }
+    }
+
+    /// LongRoPE: a text of more than `threshold` positions has the angles of `long`.
+    pub(crate) fn with_long(self, threshold: usize, long: Self) -> Self {
+        Self {
+            long: Some((threshold, long.into())),
+            ..self
+        }
+    }
+
+    pub(super) fn threshold(&self) -> Option<usize> {
+        self.long.as_ref().map(|&(threshold, _)| threshold)
+    }
+
+    pub(super) fn for_length(&self, len: usize) -> &Self {
+        match &self.long {
+            Some((threshold, long)) if len > *threshold => long,
+            _ => self,
         }
     }
 

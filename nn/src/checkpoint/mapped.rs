@@ -11,6 +11,7 @@ use tensorjack_files::{failed, malformed, open, refuse_lfs_pointer};
 /// Bytes of a mapped file, whose pages leave resident memory when it is dropped.
 ///
 /// A weight that is converted, repacked or sent to a GPU is thus held once, not twice.
+#[derive(Clone)]
 pub(crate) struct Region {
     map: Arc<Mmap>,
     range: Range<usize>,

@@ -1,12 +1,16 @@
 //! Named tensors in files, mapped into memory and read on demand.
 
 mod mapped;
+mod open;
+mod pickle;
+mod pytorch;
 mod safetensors;
 mod stored;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub(crate) use mapped::Region;
 pub use safetensors::save_safetensors;
@@ -16,7 +20,18 @@ use tensorjack_files::malformed;
 
 type Naming = Box<dyn Fn(&str) -> String + Send + Sync>;
 
-/// The tensors of a safetensors file, or of a set of shards.
+/// How the files of `transformers` hold a matrix of `[outputs, inputs]`.
+#[derive(Debug, Clone, Default)]
+pub(crate) enum Arrangement {
+    #[default]
+    AsHeld,
+    /// As in a `Conv1D` layer.
+    Transposed,
+    /// Cut into equal runs of rows, with these names: one for each expert.
+    Split(Arc<[String]>),
+}
+
+/// The tensors of a safetensors or PyTorch file, or of a set of shards.
 ///
 /// The files are memory-mapped, and a backend that computes in host memory may use them in place.
 /// So replace a file by renaming another over it; do not write into it while its tensors live.
@@ -25,13 +40,17 @@ pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
     metadata: BTreeMap<String, String>,
     naming: Option<Naming>,
+    /// False for GGUF, which holds every matrix as we do.
+    is_arranged: bool,
 }
 
 impl Checkpoint {
-    /// Opens a `.safetensors` file, a `.json` index of shards, or a folder that has
-    /// `model.safetensors` or `model.safetensors.index.json`. Only headers are read.
+    /// Opens a safetensors file, a file from `torch.save`, a `.json` index of shards of either, or a
+    /// folder that has one of these under the name that `transformers` gives it.
+    ///
+    /// Only headers are read, and nothing in a pickle is executed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        safetensors::open(path.as_ref())
+        open::open(path.as_ref())
     }
 
     pub(crate) fn new(path: &Path, tensors: BTreeMap<String, Stored>) -> Self {
@@ -40,7 +59,19 @@ impl Checkpoint {
             tensors,
             metadata: BTreeMap::new(),
             naming: None,
+            is_arranged: true,
         }
+    }
+
+    pub(crate) fn without_arrangements(self) -> Self {
+        Self {
+            is_arranged: false,
+            ..self
+        }
+    }
+
+    pub(crate) fn tensors_mut(&mut self) -> &mut BTreeMap<String, Stored> {
+        &mut self.tensors
     }
 
     /// Translates the names that a model asks for into those in the file.
@@ -86,8 +117,52 @@ impl Checkpoint {
         stored.upload(device)?.to_dense()
     }
 
+    /// Whether two tensors are both there, and have the same bytes.
+    pub(crate) fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
+        let (Ok((_, first)), Ok((_, second))) = (self.get(first), self.get(second)) else {
+            return Ok(false);
+        };
+        Ok(first.shape() == second.shape()
+            && first.encoding() == second.encoding()
+            && first.bytes()?[..] == second.bytes()?[..])
+    }
+
+    /// A tensor that must have `shape` once it is put together, with the names of its parts in the file.
+    pub(crate) fn arranged(
+        &self,
+        name: &str,
+        shape: &[usize],
+        arrangement: &Arrangement,
+    ) -> Result<(Vec<&str>, Stored)> {
+        let (names, stored) = match (arrangement, shape) {
+            (Arrangement::Transposed, &[rows, columns]) if self.is_arranged => {
+                let (name, stored) = self.shaped(name, &[columns, rows])?;
+                (vec![name], stored.transposed())
+            }
+            (Arrangement::Split(names), &[rows, columns]) if self.is_arranged => {
+                let part = |name: &String| {
+                    let (name, stored) = self.shaped(name, &[rows / names.len(), columns])?;
+                    Ok((name, stored.clone()))
+                };
+                let (names, parts) = names.iter().map(part).collect::<Result<_>>()?;
+                (names, Stored::stack(parts))
+            }
+            _ => {
+                let (name, stored) = self.shaped(name, shape)?;
+                (vec![name], Some(stored.clone()))
+            }
+        };
+        let mixed = || {
+            malformed(
+                &self.path,
+                format_args!("the parts of {name} differ in type"),
+            )
+        };
+        Ok((names, stored.ok_or_else(mixed)?))
+    }
+
     /// A tensor that must have `shape`, with its name in the file.
-    pub(crate) fn shaped(&self, name: &str, shape: &[usize]) -> Result<(&str, &Stored)> {
+    fn shaped(&self, name: &str, shape: &[usize]) -> Result<(&str, &Stored)> {
         let (name, stored) = self.get(name)?;
         self.check_readable(name, stored)?;
         let found = stored.shape();

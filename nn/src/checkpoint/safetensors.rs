@@ -1,15 +1,14 @@
-//! The safetensors format, in one file or in shards.
+//! The safetensors format.
 
 use std::borrow::Borrow;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path};
+use std::collections::BTreeMap;
+use std::path::Path;
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-use serde::Deserialize;
 use serde_json::json;
 use tensorjack::{CoreError, DType, Result, Tensor};
-use tensorjack_files::{malformed, read_json, write_atomically};
+use tensorjack_files::{malformed, write_atomically};
 
 use super::{Checkpoint, Encoding, Region, Stored};
 
@@ -25,70 +24,7 @@ const DTYPES: [(DType, Dtype); 9] = [
     (DType::F64, Dtype::F64),
 ];
 
-pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    if path.is_dir() {
-        open_folder(path)
-    } else if path
-        .extension()
-        .is_some_and(|extension| extension == "json")
-    {
-        open_shards(path)
-    } else {
-        open_file(path)
-    }
-}
-
-fn open_folder(folder: &Path) -> Result<Checkpoint> {
-    let has = |name: &str| folder.join(name).symlink_metadata().is_ok();
-    if has("model.safetensors") {
-        return open_file(&folder.join("model.safetensors"));
-    }
-    if has("model.safetensors.index.json") {
-        return open_shards(&folder.join("model.safetensors.index.json"));
-    }
-    let hint = if has("pytorch_model.bin") {
-        "; convert pytorch_model.bin to safetensors"
-    } else {
-        ""
-    };
-    Err(malformed(
-        folder,
-        format_args!("there is no model.safetensors or model.safetensors.index.json{hint}"),
-    ))
-}
-
-fn open_shards(path: &Path) -> Result<Checkpoint> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let Index { weight_map } = read_json(path)?;
-    let mut checkpoint = Checkpoint::new(path, BTreeMap::new());
-    for name in weight_map.values().collect::<BTreeSet<_>>() {
-        let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(name).components().all(stays_inside) {
-            return Err(malformed(
-                path,
-                format_args!("shard {name} is outside the model's folder"),
-            ));
-        }
-        let file = path.with_file_name(name);
-        if !file.exists() {
-            return Err(malformed(path, format_args!("shard {name} is missing")));
-        }
-        let mut shard = open_file(&file)?;
-        // Where two shards have a tensor, the index says which counts.
-        shard
-            .tensors
-            .retain(|tensor, _| weight_map.get(tensor).is_none_or(|home| home == name));
-        checkpoint.tensors.extend(shard.tensors);
-        checkpoint.metadata.extend(shard.metadata);
-    }
-    Ok(checkpoint)
-}
-
-fn open_file(path: &Path) -> Result<Checkpoint> {
-    let file = Region::open(path)?;
+pub(super) fn read(path: &Path, file: &Region) -> Result<Checkpoint> {
     let (header_len, header) = SafeTensors::read_metadata(file.as_ref())
         .map_err(|error| malformed(path, explain(&error, file.as_ref().len())))?;
     let mut checkpoint = Checkpoint::new(path, BTreeMap::new());

@@ -27,27 +27,119 @@ impl Encoding {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Stored {
-    bytes: Region,
+    data: Data,
     shape: Vec<usize>,
     encoding: Encoding,
-    /// Where each run of this many rows has its two halves interleaved.
-    interleaved_rows: Option<usize>,
+}
+
+#[derive(Clone)]
+enum Data {
+    RowMajor(Region),
+    /// Each run of this many rows has its two halves interleaved.
+    Interleaved(Region, usize),
+    /// With strides in elements of this size, which reach only bytes of the region.
+    Strided(Region, Vec<usize>, usize),
+    /// Tensors of one shape, each of which continues the rows of the last.
+    Stacked(Vec<Stored>),
 }
 
 impl Stored {
     pub(crate) fn new(bytes: Region, shape: Vec<usize>, encoding: Encoding) -> Self {
         Self {
-            bytes,
+            data: Data::RowMajor(bytes),
             shape,
             encoding,
-            interleaved_rows: None,
+        }
+    }
+
+    /// A view from the start of `bytes`, or `None` if it reaches past their end.
+    pub(crate) fn strided(
+        bytes: &Region,
+        shape: Vec<usize>,
+        strides: Vec<usize>,
+        dtype: DType,
+    ) -> Option<Self> {
+        let (mut last, mut count, mut is_row_major) = (0_usize, 1_usize, true);
+        for (&size, &stride) in shape.iter().zip(&strides).rev() {
+            is_row_major &= size <= 1 || stride == count;
+            last = last.checked_add(size.saturating_sub(1).checked_mul(stride)?)?;
+            count = count.checked_mul(size.max(1))?;
+        }
+        let len = count.checked_mul(dtype.size())?;
+        let data = if shape.contains(&0) {
+            Data::RowMajor(bytes.part(0, 0)?)
+        } else if is_row_major {
+            Data::RowMajor(bytes.part(0, len)?)
+        } else {
+            let span = last.checked_add(1)?.checked_mul(dtype.size())?;
+            Data::Strided(bytes.part(0, span)?, strides, dtype.size())
+        };
+        Some(Self {
+            data,
+            shape,
+            encoding: Encoding::Dense(dtype),
+        })
+    }
+
+    /// The rows of `parts` in turn. They have one shape, and `None` means that their types differ.
+    pub(crate) fn stack(parts: Vec<Self>) -> Option<Self> {
+        let (mut shape, encoding) = parts
+            .first()
+            .map(|it| (it.shape.clone(), it.encoding.clone()))?;
+        *shape.first_mut()? *= parts.len();
+        parts
+            .iter()
+            .all(|it| it.encoding == encoding)
+            .then_some(Self {
+                data: Data::Stacked(parts),
+                shape,
+                encoding,
+            })
+    }
+
+    /// A dense matrix's transpose.
+    pub(crate) fn transposed(&self) -> Option<Self> {
+        let (&[rows, columns], &Encoding::Dense(dtype)) = (&self.shape[..], &self.encoding) else {
+            return None;
+        };
+        let (bytes, strides) = match &self.data {
+            Data::RowMajor(bytes) => (bytes, vec![1, columns]),
+            Data::Strided(bytes, strides, _) => (bytes, vec![strides[1], strides[0]]),
+            Data::Interleaved(..) | Data::Stacked(_) => return None,
+        };
+        Self::strided(bytes, vec![columns, rows], strides, dtype)
+    }
+
+    /// Some rows of one matrix in a dense stack of `[matrices, rows, columns]`.
+    pub(crate) fn matrix(&self, index: usize, rows: Range<usize>) -> Option<Self> {
+        let (&[_, height, columns], &Encoding::Dense(dtype)) = (&self.shape[..], &self.encoding)
+        else {
+            return None;
+        };
+        let (bytes, strides) = match &self.data {
+            Data::RowMajor(bytes) => (bytes, &[height * columns, columns, 1][..]),
+            Data::Strided(bytes, strides, _) => (bytes, &strides[..]),
+            Data::Interleaved(..) | Data::Stacked(_) => return None,
+        };
+        let start = (index * strides[0] + rows.start * strides[1]) * dtype.size();
+        let rest = bytes.part(start, bytes.as_ref().len().checked_sub(start)?)?;
+        Self::strided(&rest, vec![rows.len(), columns], strides[1..].into(), dtype)
+    }
+
+    /// Makes a row-major stack of `[matrices, rows, columns]` one matrix.
+    pub(crate) fn flatten_stack(&mut self) {
+        if let (Data::RowMajor(_), &[matrices, rows, columns]) = (&self.data, &self.shape[..]) {
+            self.shape = vec![matrices.saturating_mul(rows), columns];
         }
     }
 
     /// Marks each run of `run` rows as stored in the order `0, run / 2, 1, run / 2 + 1, ...`.
     pub(crate) fn mark_interleaved(&mut self, run: usize) {
-        self.interleaved_rows = Some(run);
+        if let Data::RowMajor(bytes) = &self.data {
+            self.data = Data::Interleaved(bytes.clone(), run);
+        }
     }
 
     pub(crate) fn shape(&self) -> &[usize] {
@@ -58,8 +150,9 @@ impl Stored {
         &self.encoding
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
-        self.bytes.as_ref()
+    /// In row-major order.
+    pub(crate) fn bytes(&self) -> Result<HostBytes> {
+        self.row_bytes(0..self.rows())
     }
 
     /// The tensor's dtype, if it is a half type that `device` cannot hold. It is uploaded as `f32`.
@@ -109,30 +202,82 @@ impl Stored {
     }
 
     fn row_bytes(&self, rows: Range<usize>) -> Result<HostBytes> {
-        let width = self.bytes().len() / self.rows().max(1);
-        let part = |rows: Range<usize>| {
-            let part = self.bytes.part(rows.start * width, rows.len() * width);
+        let part = |bytes: &Region, rows: Range<usize>| {
+            let width = bytes.as_ref().len() / self.rows().max(1);
+            let part = bytes.part(rows.start * width, rows.len() * width);
             part.ok_or_else(|| {
                 CoreError::dim_mismatch(format!("no rows {rows:?} in {:?}", self.shape))
             })
         };
-        let Some(run) = self.interleaved_rows else {
-            return Ok(HostBytes::new(part(rows)?));
-        };
-        let source = part(0..rows.end.next_multiple_of(run))?;
         let mut bytes = Vec::new();
-        bytes
-            .try_reserve_exact(rows.len() * width)
-            .map_err(|error| {
-                CoreError::oom(format!("cannot reorder a tensor of shape {:?}", self.shape))
-                    .with_source(error)
-            })?;
-        for row in rows {
-            let within = row % run;
-            let stored = row - within + within % (run / 2) * 2 + within / (run / 2);
-            bytes.extend_from_slice(&source.as_ref()[stored * width..][..width]);
+        match &self.data {
+            Data::RowMajor(all) => return Ok(HostBytes::new(part(all, rows)?)),
+            &Data::Interleaved(ref all, run) => {
+                let source = part(all, 0..rows.end.next_multiple_of(run))?;
+                let width = all.as_ref().len() / self.rows().max(1);
+                self.reserve(&mut bytes, rows.len() * width)?;
+                for row in rows {
+                    let within = row % run;
+                    let stored = row - within + within % (run / 2) * 2 + within / (run / 2);
+                    bytes.extend_from_slice(&source.as_ref()[stored * width..][..width]);
+                }
+            }
+            // The clone lets the pages go afterwards.
+            Data::Strided(all, strides, size) => {
+                bytes = self.gather(all.clone().as_ref(), strides, *size, rows)?;
+            }
+            Data::Stacked(parts) => {
+                let height = self.rows() / parts.len();
+                for index in rows.start / height..rows.end.div_ceil(height) {
+                    let start = index * height;
+                    let own = rows.start.saturating_sub(start)..height.min(rows.end - start);
+                    let piece = parts[index].row_bytes(own.clone())?;
+                    if bytes.is_empty() {
+                        self.reserve(&mut bytes, piece.len() / own.len() * rows.len())?;
+                    }
+                    bytes.extend_from_slice(&piece);
+                }
+            }
         }
         Ok(bytes.into())
+    }
+
+    fn gather(
+        &self,
+        source: &[u8],
+        strides: &[usize],
+        size: usize,
+        rows: Range<usize>,
+    ) -> Result<Vec<u8>> {
+        /// Rows that are filled side by side, so that a transpose reads whole cache lines.
+        const TILE: usize = 32;
+        let columns: usize = self.shape[1..].iter().product();
+        let mut bytes = Vec::new();
+        self.reserve(&mut bytes, rows.len() * columns * size)?;
+        bytes.resize(rows.len() * columns * size, 0);
+        for (tile, out) in bytes
+            .chunks_mut(TILE.saturating_mul(columns * size))
+            .enumerate()
+        {
+            for column in 0..columns {
+                let dims = self.shape[1..].iter().zip(&strides[1..]).rev();
+                let (_, offset) = dims.fold((column, 0), |(rest, offset), (size, stride)| {
+                    (rest / size, offset + rest % size * stride)
+                });
+                for (row, out) in (rows.start + tile * TILE..).zip(out.chunks_mut(columns * size)) {
+                    let from = &source[(row * strides[0] + offset) * size..][..size];
+                    out[column * size..][..size].copy_from_slice(from);
+                }
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn reserve(&self, bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+        bytes.try_reserve_exact(len).map_err(|error| {
+            CoreError::oom(format!("cannot reorder a tensor of shape {:?}", self.shape))
+                .with_source(error)
+        })
     }
 }
 

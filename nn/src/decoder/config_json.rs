@@ -2,273 +2,298 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tensorjack::{CoreError, Result};
 use tensorjack_files::read_json;
 
-use super::LlamaConfig;
-use super::rope::{Rope, Scaling};
+use super::config::{DecoderConfig, Experts, check_layers};
+use super::family::Family::{self, *};
+use super::keys::{Keys, missing};
+use super::rope_json;
+use crate::settings::Activation;
 
-/// Settings of related models that change the result unless they are unset.
-const MUST_BE_UNSET: [&str; 12] = [
-    "quantization_config",
-    "quantization",
-    "rope_interleaved",
-    "num_local_experts",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "attention_multiplier",
-    "attention_chunk_size",
-    "clip_qkv",
-    "use_qk_norm",
-    "qk_layernorm",
-    "alibi",
+/// Each `model_type`, and how the names of its classes begin.
+const TYPES: [(&str, &str, Family); 12] = [
+    ("llama", "Llama", Llama),
+    ("mistral", "Mistral", Llama),
+    ("ministral", "Ministral", Llama),
+    ("mixtral", "Mixtral", Mixtral),
+    ("qwen2", "Qwen2", Qwen2),
+    ("qwen3", "Qwen3", Qwen3),
+    ("qwen3_moe", "Qwen3Moe", Qwen3Moe),
+    ("gemma2", "Gemma2", Gemma2),
+    ("gemma3_text", "Gemma3", Gemma3),
+    ("gemma3", "Gemma3", Gemma3),
+    ("phi3", "Phi3", Phi3),
+    ("gpt2", "GPT2", Gpt2),
 ];
 
-/// Those that change it unless they are unset or 1.
-const MUST_BE_ONE: [&str; 5] = [
-    "partial_rotary_factor",
-    "embedding_multiplier",
-    "residual_multiplier",
-    "logits_scaling",
-    "logit_scale",
+/// How the names of the classes that are language models end.
+const CLASS_ENDS: [&str; 5] = [
+    "ForCausalLM",
+    "Model",
+    "TextModel",
+    "LMHeadModel",
+    "ForConditionalGeneration",
 ];
 
-pub(super) fn read(path: &Path) -> Result<LlamaConfig> {
+/// Keys that some families have under another name.
+const ALIASES: [(Family, &str, &str); 10] = [
+    (Gpt2, "hidden_size", "n_embd"),
+    (Gpt2, "num_hidden_layers", "n_layer"),
+    (Gpt2, "num_attention_heads", "n_head"),
+    (Gpt2, "max_position_embeddings", "n_positions"),
+    (Gpt2, "intermediate_size", "n_inner"),
+    (Gpt2, "rms_norm_eps", "layer_norm_epsilon"),
+    (Qwen3Moe, "num_local_experts", "num_experts"),
+    (Mixtral, "num_local_experts", "num_experts"),
+    (Gemma3, "sliding_window_pattern", "_sliding_window_pattern"),
+    (Mixtral, "moe_intermediate_size", "intermediate_size"),
+];
+
+/// What `transformers` takes for a key that is absent, where that is not what it takes for null.
+fn defaults(model_type: &str) -> Value {
+    match model_type {
+        "mistral" | "ministral" => json!({"num_key_value_heads": 8,
+            "max_position_embeddings": 131_072, "sliding_window": 4096}),
+        "mixtral" => json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072,
+            "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2}),
+        "qwen2" => json!({"num_key_value_heads": 32, "max_position_embeddings": 32_768,
+            "sliding_window": 4096}),
+        "qwen3" => json!({"num_key_value_heads": 32, "max_position_embeddings": 32_768,
+            "sliding_window": 4096, "head_dim": 128}),
+        "qwen3_moe" => json!({"num_key_value_heads": 4, "max_position_embeddings": 32_768,
+            "sliding_window": 4096, "num_local_experts": 128, "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768}),
+        "gemma2" => {
+            json!({"num_key_value_heads": 4, "max_position_embeddings": 8192, "head_dim": 256,
+            "sliding_window": 4096, "attn_logit_softcapping": 50, "final_logit_softcapping": 30,
+            "tie_word_embeddings": true})
+        }
+        // Beside a vision tower, even the sizes are left out where they are these.
+        "gemma3" | "gemma3_text" => json!({"vocab_size": 262_208, "hidden_size": 2304,
+            "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
+            "num_key_value_heads": 4, "max_position_embeddings": 131_072, "head_dim": 256,
+            "sliding_window": 4096, "rope_theta": 1e6, "tie_word_embeddings": true}),
+        "phi3" => json!({"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
+        "gpt2" => json!({"max_position_embeddings": 1024, "rms_norm_eps": 1e-5,
+            "tie_word_embeddings": true}),
+        _ => json!({}),
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<DecoderConfig> {
     parse(&read_json(path)?)
         .map_err(|problem| CoreError::invalid_config(format!("{}: {problem}", path.display())))
 }
 
-pub(super) fn parse(json: &Value) -> Result<LlamaConfig, String> {
+pub(super) fn parse(json: &Value) -> Result<DecoderConfig, String> {
     if !json.is_object() {
         return Err("expected a JSON object".into());
     }
-    let keys = Keys(json);
-    keys.refuse_other_models()?;
-    let required = |key| keys.size(key)?.ok_or_else(|| format!("{key} is missing"));
-    let (hidden_size, heads) = (required("hidden_size")?, required("num_attention_heads")?);
-    let context_length = keys.size("max_position_embeddings")?.unwrap_or(2048);
-    let (rope, context_length) = keys.rope(context_length)?;
-    keys.refuse_window(context_length)?;
-    let config = LlamaConfig {
-        vocab_size: required("vocab_size")?,
-        hidden_size,
-        intermediate_size: required("intermediate_size")?,
-        layers: required("num_hidden_layers")?,
-        heads,
-        key_heads: keys.size("num_key_value_heads")?.unwrap_or(heads),
-        head_dim: keys.size("head_dim")?.unwrap_or(hidden_size / heads.max(1)),
-        context_length,
-        rms_norm_eps: keys.number("rms_norm_eps")?.unwrap_or(1e-6),
-        rope,
-        attention_bias: keys.flag("attention_bias")?.unwrap_or(false),
-        mlp_bias: keys.flag("mlp_bias")?.unwrap_or(false),
-        tied: keys.flag("tie_word_embeddings")?,
+    let outer = Keys(json);
+    let (model_type, family) = identify(outer)?;
+    let known: &[_] = match family {
+        Mixtral | Qwen3Moe => &["num_local_experts"],
+        Gemma2 | Gemma3 => &["attn_logit_softcapping", "final_logit_softcapping"],
+        Phi3 => &["partial_rotary_factor"],
+        Llama | Qwen2 | Qwen3 | Gpt2 => &[],
     };
-    config.check().map(|()| config)
+    outer.refuse_settings(known)?;
+    let given = outer.object("text_config")?.filter(|_| family == Gemma3);
+    let given = given.unwrap_or(outer);
+    given.refuse_settings(known)?;
+    if given.flag("is_causal")? == Some(false) {
+        return Err(given.unsupported("is_causal"));
+    }
+    let mut all = defaults(model_type);
+    for (_, key, alias) in ALIASES.into_iter().filter(|it| it.0 == family) {
+        if let Some(value) = given.0.get(alias) {
+            all[key] = value.clone();
+        }
+    }
+    for (key, value) in given.0.as_object().into_iter().flatten() {
+        all[key] = value.clone();
+    }
+    build(Keys(&all), family, model_type)
 }
 
-/// A JSON object, in which null counts as missing.
-#[derive(Clone, Copy)]
-struct Keys<'a>(&'a Value);
-
-impl<'a> Keys<'a> {
-    fn get<T>(
-        self,
-        key: &str,
-        expected: &str,
-        read: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>, String> {
-        match &self.0[key] {
-            Value::Null => Ok(None),
-            value => read(value)
-                .map(Some)
-                .ok_or_else(|| format!("{key} is {value}; expected {expected}")),
-        }
+fn identify(keys: Keys<'_>) -> Result<(&'static str, Family), String> {
+    let of_class = |class: &str| {
+        let class = class.replace("LLaMA", "Llama");
+        let is_its = |start| {
+            class
+                .strip_prefix(start)
+                .is_some_and(|end| CLASS_ENDS.contains(&end))
+        };
+        TYPES.into_iter().find(|&(_, start, _)| is_its(start))
+    };
+    let classes = keys.list("architectures", "a list of names", Value::as_str)?;
+    let classes = classes.unwrap_or_default();
+    let found = match keys.text("model_type")? {
+        Some(name) => TYPES.into_iter().find(|it| it.0 == name).ok_or_else(|| {
+            let known = TYPES.map(|it| it.0).join(", ");
+            format!(
+                "{}; expected one of {known}",
+                keys.unsupported("model_type")
+            )
+        })?,
+        None => classes
+            .first()
+            .and_then(|it| of_class(it))
+            .unwrap_or(TYPES[0]),
+    };
+    if classes
+        .iter()
+        .any(|it| of_class(it).is_none_or(|it| it.2 != found.2))
+    {
+        return Err(keys.unsupported("architectures"));
     }
+    Ok((found.0, found.2))
+}
 
-    fn size(self, key: &str) -> Result<Option<usize>, String> {
-        self.get(key, "a whole number", |value| {
-            value
-                .as_f64()
-                .filter(|size| *size >= 0.0 && size.fract() == 0.0)
-                .map(|size| size as usize)
-        })
+fn build(keys: Keys<'_>, family: Family, model_type: &str) -> Result<DecoderConfig, String> {
+    let required = |key| keys.size(key)?.ok_or_else(|| missing(key));
+    let is_set = |key| keys.flag(key).map(|flag| flag == Some(true));
+    let (hidden_size, heads) = (required("hidden_size")?, required("num_attention_heads")?);
+    let head_dim = keys.size("head_dim")?.unwrap_or(hidden_size / heads.max(1));
+    let layers = check_layers(required("num_hidden_layers")?)?;
+    let context_length = keys.size("max_position_embeddings")?.unwrap_or(2048);
+    let (rope, sliding_rope) = rope_json::read(keys, family, head_dim, context_length)?;
+    let (window, sliding) = window(keys, family, layers)?;
+    // For this type, transformers drops keys from the cache but does not mask them.
+    let is_windowed = window.is_some_and(|it| it < context_length) && sliding.contains(&true);
+    if model_type == "llama" && is_windowed && keys.flag("use_sliding_window")? != Some(false) {
+        return Err(format!(
+            "{} for a llama",
+            keys.unsupported("sliding_window")
+        ));
     }
+    let (qkv_bias, output_bias, mlp_bias) = match (family, is_set("attention_bias")?) {
+        (Llama, bias) => (bias, bias, is_set("mlp_bias")?),
+        (Qwen3 | Qwen3Moe | Gemma2 | Gemma3, bias) => (bias, bias, false),
+        (Qwen2, _) => (true, false, false),
+        (Gpt2, _) => (true, true, true),
+        (Mixtral | Phi3, _) => (false, false, false),
+    };
+    let squared_divisor = match family {
+        Gemma2 | Gemma3 => keys.number("query_pre_attn_scalar")?.unwrap_or(256.0),
+        Gpt2 if keys.flag("scale_attn_weights")? == Some(false) => 1.0,
+        _ => head_dim as f64,
+    };
+    let (activation_key, usual) = match family {
+        Gemma2 | Gemma3 => ("hidden_activation", Activation::GeluTanh),
+        Gpt2 => ("activation_function", Activation::GeluTanh),
+        _ => ("hidden_act", Activation::Silu),
+    };
+    let config = DecoderConfig {
+        family,
+        vocab_size: required("vocab_size")?,
+        hidden_size,
+        intermediate_size: match keys.size("intermediate_size")? {
+            None if family == Gpt2 => hidden_size.saturating_mul(4),
+            _ => required("intermediate_size")?,
+        },
+        layers,
+        heads,
+        key_heads: keys.size("num_key_value_heads")?.unwrap_or(heads),
+        head_dim,
+        context_length,
+        norm_eps: keys.number("rms_norm_eps")?.unwrap_or(1e-6),
+        activation: (keys
+            .text(activation_key)?
+            .map_or(Some(usual), Activation::named))
+        .ok_or_else(|| keys.unsupported(activation_key))?,
+        rope,
+        sliding_rope,
+        sliding,
+        window: window.filter(|_| model_type != "llama"),
+        attention_scale: 1.0 / squared_divisor.sqrt(),
+        scales_by_depth: family == Gpt2 && is_set("scale_attn_by_inverse_layer_idx")?,
+        // Gemma 3 has the key, and transformers does not apply it.
+        attention_cap: match family {
+            Gemma2 => keys.number("attn_logit_softcapping")?,
+            _ => None,
+        },
+        logit_cap: match family {
+            Gemma2 | Gemma3 => keys.number("final_logit_softcapping")?,
+            _ => None,
+        },
+        experts: experts(keys, family, layers)?,
+        qkv_bias,
+        output_bias,
+        mlp_bias,
+        tied: keys.flag("tie_word_embeddings")?,
+    };
+    config.finish()
+}
 
-    fn number(self, key: &str) -> Result<Option<f64>, String> {
-        self.get(key, "a number", Value::as_f64)
-    }
-
-    fn flag(self, key: &str) -> Result<Option<bool>, String> {
-        self.get(key, "true or false", Value::as_bool)
-    }
-
-    fn text(self, key: &str) -> Result<Option<&'a str>, String> {
-        self.get(key, "a string", Value::as_str)
-    }
-
-    fn object(self, key: &str) -> Result<Option<Self>, String> {
-        let object = self.get(key, "an object", Value::as_object)?;
-        Ok(object
-            .filter(|object| !object.is_empty())
-            .map(|_| Keys(&self.0[key])))
-    }
-
-    fn unsupported(self, key: &str) -> String {
-        format!("{key} is {}, which is not supported", self.0[key])
-    }
-
-    fn refuse_other_models(self) -> Result<(), String> {
-        if !matches!(self.text("model_type")?, None | Some("llama" | "mistral")) {
+/// The window, and which layers have it.
+fn window(
+    keys: Keys<'_>,
+    family: Family,
+    layers: usize,
+) -> Result<(Option<usize>, Vec<bool>), String> {
+    let is_off = match family {
+        Qwen2 | Qwen3 | Qwen3Moe => keys.flag("use_sliding_window")? != Some(true),
+        _ => family == Gpt2,
+    };
+    let window = if is_off {
+        None
+    } else {
+        keys.size("sliding_window")?
+    };
+    let is_sliding = |kind: &Value| match kind.as_str()? {
+        "full_attention" => Some(false),
+        "sliding_attention" => Some(true),
+        _ => None,
+    };
+    let listed = keys.list(
+        "layer_types",
+        "full_attention or sliding_attention for each layer",
+        is_sliding,
+    )?;
+    let (first, period) = match family {
+        Qwen2 | Qwen3 => (keys.size("max_window_layers")?.unwrap_or(28), 0),
+        Gemma2 => (0, 2),
+        Gemma3 => (0, keys.size("sliding_window_pattern")?.unwrap_or(6)),
+        _ => (0, 0),
+    };
+    let usual = |layer: usize| layer >= first && !(layer + 1).is_multiple_of(period);
+    let sliding = match listed {
+        Some(listed) if listed.len() != layers => {
             return Err(format!(
-                "{}; expected llama or mistral",
-                self.unsupported("model_type")
+                "layer_types has {} entries for {layers} layers",
+                listed.len()
             ));
         }
-        let has_unknown = |key, known: &[&str]| {
-            let list = self.get(key, "a list", Value::as_array)?;
-            let mut names = list.into_iter().flatten();
-            Ok::<_, String>(names.any(|name| !known.iter().any(|known| name == known)))
-        };
-        let causal = [
-            "LlamaForCausalLM",
-            "LLaMAForCausalLM",
-            "LlamaModel",
-            "MistralForCausalLM",
-            "MistralModel",
-        ];
-        for (key, refused) in [
-            ("architectures", has_unknown("architectures", &causal)?),
-            (
-                "layer_types",
-                has_unknown("layer_types", &["full_attention"])?,
-            ),
-            (
-                "hidden_act",
-                !matches!(self.text("hidden_act")?, None | Some("silu" | "swish")),
-            ),
-            ("is_causal", self.flag("is_causal")? == Some(false)),
-        ] {
-            if refused {
-                return Err(self.unsupported(key));
-            }
+        Some(listed) if window.is_none() && listed.contains(&true) => {
+            return Err(
+                "layer_types has sliding_attention, and no sliding_window is in use".into(),
+            );
         }
-        self.refuse_settings()
-    }
+        Some(listed) => listed,
+        None => (0..layers).map(usual).collect(),
+    };
+    Ok((window, sliding))
+}
 
-    fn refuse_settings(self) -> Result<(), String> {
-        let is_set = |key: &&str| !matches!(self.0[*key], Value::Null | Value::Bool(false));
-        let is_not_one = |key: &&str| is_set(key) && self.0[*key].as_f64() != Some(1.0);
-        let refused = MUST_BE_UNSET
-            .into_iter()
-            .find(is_set)
-            .or(MUST_BE_ONE.into_iter().find(is_not_one));
-        refused.map_or(Ok(()), |key| Err(self.unsupported(key)))
+fn experts(keys: Keys<'_>, family: Family, layers: usize) -> Result<Option<Experts>, String> {
+    if !matches!(family, Mixtral | Qwen3Moe) {
+        return Ok(None);
     }
-
-    /// A window changes nothing as long as it spans the context.
-    fn refuse_window(self, context: usize) -> Result<(), String> {
-        const MISTRAL_WINDOW: usize = 4096;
-        let is_mistral =
-            self.0["model_type"] == "mistral" || self.0["architectures"][0] == "MistralForCausalLM";
-        // Here alone, null differs from missing.
-        let (window, origin) = match self.0.get("sliding_window") {
-            None if is_mistral => (Some(MISTRAL_WINDOW), " by default"),
-            _ => (self.size("sliding_window")?, ""),
-        };
-        match window {
-            Some(window) if window < context && self.flag("use_sliding_window")? != Some(false) => {
-                Err(format!(
-                    "sliding_window is {window}{origin}, and one shorter than the context of {context} is not supported"
-                ))
-            }
-            _ => Ok(()),
-        }
+    let required = |key| keys.size(key)?.ok_or_else(|| missing(key));
+    let step = keys.size("decoder_sparse_step")?.unwrap_or(1);
+    let mut mixed: Vec<_> = (1..=layers).map(|it| it.is_multiple_of(step)).collect();
+    let dense = keys.list("mlp_only_layers", "a list of layers", Value::as_u64)?;
+    for layer in dense.into_iter().flatten().filter(|&it| it < layers as u64) {
+        mixed[layer as usize] = false;
     }
-
-    /// The angles, and the context that they allow.
-    fn rope(self, context: usize) -> Result<(Rope, usize), String> {
-        let mut rope = Rope {
-            theta: self.number("rope_theta")?.unwrap_or(10_000.0),
-            scaling: Scaling::None,
-            magnitude: 1.0,
-        };
-        let mut allowed = context;
-        // Where a file has both, the older key is the one that someone added.
-        for key in ["rope_parameters", "rope_scaling"] {
-            if let Some(settings) = self.object(key)? {
-                rope = settings
-                    .scaled_rope(rope.theta, context)
-                    .map_err(|problem| format!("in {key}, {problem}"))?;
-            }
-        }
-        // For this kind alone, max_position_embeddings is the length before stretching.
-        if let Scaling::Linear(factor) = rope.scaling {
-            allowed = allowed.max((context as f64 * factor) as usize);
-        }
-        Ok((rope, allowed))
-    }
-
-    fn scaled_rope(self, theta: f64, context: usize) -> Result<Rope, String> {
-        self.refuse_settings()?;
-        let mut entries = self.0.as_object().into_iter().flatten();
-        if let Some((kind, _)) = entries.find(|(_, value)| value.is_object()) {
-            return Err(format!(
-                "{kind} has settings of its own, which is not supported"
-            ));
-        }
-        let required = |key| self.number(key)?.ok_or_else(|| format!("{key} is missing"));
-        let trained_context = self
-            .number("original_max_position_embeddings")?
-            .unwrap_or(context as f64);
-        let kind = if self.text("rope_type")?.is_some() {
-            "rope_type"
-        } else {
-            "type"
-        };
-        let mut magnitude = 1.0;
-        let scaling = match self.text(kind)? {
-            None if self.number("factor")?.is_some() => return Err("rope_type is missing".into()),
-            // Dynamic scaling starts only past max_position_embeddings, where this model stops.
-            None | Some("default" | "dynamic") => Scaling::None,
-            Some("linear") => Scaling::Linear(required("factor")?),
-            Some("llama3") => Scaling::Llama3 {
-                factor: required("factor")?,
-                trained_context,
-                low_turns: required("low_freq_factor")?,
-                high_turns: required("high_freq_factor")?,
-            },
-            Some("yarn") => {
-                let factor = self
-                    .number("factor")?
-                    .unwrap_or(context as f64 / trained_context);
-                let weighted = |weight| Rope::yarn_magnitude(factor, weight);
-                magnitude = match (
-                    self.number("attention_factor")?,
-                    self.number("mscale")?,
-                    self.number("mscale_all_dim")?,
-                ) {
-                    (Some(given), ..) => given,
-                    (_, Some(over), Some(under)) if over * under != 0.0 => {
-                        weighted(over) / weighted(under)
-                    }
-                    _ => weighted(1.0),
-                };
-                Scaling::Yarn {
-                    factor,
-                    trained_context,
-                    low_turns: self.number("beta_slow")?.unwrap_or(1.0),
-                    high_turns: self.number("beta_fast")?.unwrap_or(32.0),
-                    round: self.flag("truncate")?.unwrap_or(true),
-                }
-            }
-            Some(_) => return Err(self.unsupported(kind)),
-        };
-        Ok(Rope {
-            theta: self.number("rope_theta")?.unwrap_or(theta),
-            scaling,
-            magnitude,
-        })
-    }
+    Ok(Some(Experts {
+        count: required("num_local_experts")?,
+        used: required("num_experts_per_tok")?,
+        width: required("moe_intermediate_size")?,
+        normalizes: family == Mixtral || keys.flag("norm_topk_prob")? == Some(true),
+        layers: mixed,
+    }))
 }

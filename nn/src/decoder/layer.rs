@@ -1,146 +1,137 @@
 //! One decoder layer.
 
-use tensorjack::{AttentionOptions, Result, Tensor};
+use tensorjack::{Result, Tensor};
 
-use super::LlamaConfig;
-use crate::{Builder, KvCache, Linear, RmsNorm, impl_module};
-
-/// The cosines and sines of the positions being fed.
-type Tables = (Tensor, Tensor);
+use super::attention::{Attention, Tables};
+use super::config::DecoderConfig;
+use super::family::BranchNames;
+use super::mixture::Mixture;
+use super::mlp::Mlp;
+use super::parts::{Norm, observe_if_named};
+use crate::{Builder, KvCache, Module, impl_module};
 
 #[derive(Debug)]
 pub(super) struct DecoderLayer {
     path: String,
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
+    attention: Branch<Attention>,
+    feed_forward: Branch<FeedForward>,
 }
 impl_module!(DecoderLayer {
-    input_layernorm,
-    self_attn,
-    post_attention_layernorm,
-    mlp
+    attention,
+    feed_forward
 });
 
 impl DecoderLayer {
-    pub(super) fn new(builder: &Builder, config: &LlamaConfig, layer: usize) -> Result<Self> {
-        let norm = |name| {
-            RmsNorm::new(
-                &builder.child(name),
-                config.hidden_size,
-                config.rms_norm_eps,
-            )
-        };
+    pub(super) fn new(builder: &Builder, config: &DecoderConfig, layer: usize) -> Result<Self> {
+        let names = config.family.names();
         Ok(Self {
             path: builder.path().into(),
-            input_layernorm: norm("input_layernorm")?,
-            self_attn: Attention::new(&builder.child("self_attn"), config, layer)?,
-            post_attention_layernorm: norm("post_attention_layernorm")?,
-            mlp: Mlp::new(&builder.child("mlp"), config)?,
+            attention: Branch::new(builder, config, &names.attention, |builder| {
+                Attention::new(builder, config, layer)
+            })?,
+            feed_forward: Branch::new(builder, config, &names.mlp, |builder| {
+                Ok(
+                    match config.experts.as_ref().filter(|it| it.layers[layer]) {
+                        Some(experts) => {
+                            FeedForward::Mixture(Mixture::new(builder, config, experts)?)
+                        }
+                        None => FeedForward::Mlp(Mlp::new(builder, config)?),
+                    },
+                )
+            })?,
         })
     }
 
-    pub(super) fn forward(&self, x: &Tensor, rope: &Tables, cache: &mut KvCache) -> Result<Tensor> {
-        // No variable holds a branch's result, so a backend that fuses the sum need not store it.
-        let normed = self.input_layernorm.forward(x)?;
-        let x = x.add(&self.self_attn.forward(&normed, rope, cache)?)?;
-        let normed = self.post_attention_layernorm.forward(&x)?;
-        x.add(&self.mlp.forward(&normed)?)?.observe(&self.path)
+    pub(super) fn forward(
+        &self,
+        x: &Tensor,
+        rope: Option<&Tables>,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        let x = self
+            .attention
+            .add_to(x, |it, x| it.forward(x, rope, cache))?;
+        let x = self.feed_forward.add_to(&x, |it, x| match it {
+            FeedForward::Mlp(mlp) => mlp.forward(x),
+            FeedForward::Mixture(mixture) => mixture.forward(x),
+        })?;
+        x.observe(&self.path)
+    }
+}
+
+/// A residual branch.
+#[derive(Debug)]
+struct Branch<M> {
+    norm_before: Norm,
+    module: M,
+    dropout_path: Option<String>,
+    norm_after: Option<Norm>,
+}
+
+impl<M> Branch<M> {
+    fn new(
+        layer: &Builder,
+        config: &DecoderConfig,
+        names: &BranchNames,
+        module: impl FnOnce(&Builder) -> Result<M>,
+    ) -> Result<Self> {
+        let norm = |name| Norm::new(&layer.child(name), config, config.hidden_size);
+        Ok(Self {
+            norm_before: norm(names.norm_before)?,
+            module: module(&layer.child(names.module))?,
+            dropout_path: names.outer_dropout.map(|it| layer.child(it).path().into()),
+            norm_after: names.norm_after.map(norm).transpose()?,
+        })
+    }
+
+    fn add_to(
+        &self,
+        x: &Tensor,
+        run: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        // Only the sum outlives this call, so a backend that fuses it need not store the branch.
+        let branch = run(&self.module, &self.norm_before.forward(x)?)?;
+        let branch = observe_if_named(branch, self.dropout_path.as_deref())?;
+        match &self.norm_after {
+            Some(norm) => x.add(&norm.forward(&branch)?),
+            None => x.add(&branch),
+        }
+    }
+}
+
+impl<M: Module> Module for Branch<M> {
+    fn children(&self) -> Vec<&dyn Module> {
+        vec![&self.norm_before, &self.module, &self.norm_after]
+    }
+
+    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
+        vec![
+            &mut self.norm_before,
+            &mut self.module,
+            &mut self.norm_after,
+        ]
     }
 }
 
 #[derive(Debug)]
-struct Attention {
-    path: String,
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    o_proj: Linear,
-    head_dim: usize,
-    layer: usize,
-}
-impl_module!(Attention {
-    q_proj,
-    k_proj,
-    v_proj,
-    o_proj
-});
-
-impl Attention {
-    fn new(builder: &Builder, config: &LlamaConfig, layer: usize) -> Result<Self> {
-        let linear = |name, inputs, outputs| {
-            Linear::new(&builder.child(name), inputs, outputs, config.attention_bias)
-        };
-        let (width, head_dim) = (config.hidden_size, config.head_dim);
-        Ok(Self {
-            path: builder.path().into(),
-            q_proj: linear("q_proj", width, config.heads * head_dim)?,
-            k_proj: linear("k_proj", width, config.key_heads * head_dim)?,
-            v_proj: linear("v_proj", width, config.key_heads * head_dim)?,
-            o_proj: linear("o_proj", config.heads * head_dim, width)?,
-            head_dim,
-            layer,
-        })
-    }
-
-    fn forward(&self, x: &Tensor, (cos, sin): &Tables, cache: &mut KvCache) -> Result<Tensor> {
-        let q = self.split_heads(&self.q_proj.forward(x)?)?;
-        let k = self.split_heads(&self.k_proj.forward(x)?)?;
-        let v = self.split_heads(&self.v_proj.forward(x)?)?;
-        let (q, k) = (q.rope(cos, sin, false)?, k.rope(cos, sin, false)?);
-        let (k, v) = cache.append(self.layer, &k, &v)?;
-        let heads = q.attention(&k, &v, AttentionOptions::new().with_causal(true))?;
-        self.o_proj
-            .forward(&heads.transpose(1, 2)?.flatten(2, 3)?)?
-            .observe(&self.path)
-    }
-
-    /// `[batch, positions, heads * width]` to `[batch, heads, positions, width]`.
-    fn split_heads(&self, x: &Tensor) -> Result<Tensor> {
-        let [batch, positions, width] = x.sizes()?;
-        x.reshape([batch, positions, width / self.head_dim, self.head_dim])?
-            .transpose(1, 2)
-    }
+#[allow(clippy::large_enum_variant, reason = "a layer has one")]
+enum FeedForward {
+    Mlp(Mlp),
+    Mixture(Mixture),
 }
 
-#[derive(Debug)]
-struct Mlp {
-    path: String,
-    activation_path: String,
-    gate_proj: Linear,
-    up_proj: Linear,
-    down_proj: Linear,
-}
-impl_module!(Mlp {
-    gate_proj,
-    up_proj,
-    down_proj
-});
-
-impl Mlp {
-    fn new(builder: &Builder, config: &LlamaConfig) -> Result<Self> {
-        let linear = |name, inputs, outputs| {
-            Linear::new(&builder.child(name), inputs, outputs, config.mlp_bias)
-        };
-        let (width, inner) = (config.hidden_size, config.intermediate_size);
-        Ok(Self {
-            path: builder.path().into(),
-            activation_path: builder.child("act_fn").path().into(),
-            gate_proj: linear("gate_proj", width, inner)?,
-            up_proj: linear("up_proj", width, inner)?,
-            down_proj: linear("down_proj", inner, width)?,
-        })
+impl Module for FeedForward {
+    fn children(&self) -> Vec<&dyn Module> {
+        match self {
+            Self::Mlp(mlp) => vec![mlp],
+            Self::Mixture(mixture) => vec![mixture],
+        }
     }
 
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let gate = self
-            .gate_proj
-            .forward(x)?
-            .silu()?
-            .observe(&self.activation_path)?;
-        let hidden = gate.mul(&self.up_proj.forward(x)?)?;
-        drop(gate);
-        self.down_proj.forward(&hidden)?.observe(&self.path)
+    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
+        match self {
+            Self::Mlp(mlp) => vec![mlp],
+            Self::Mixture(mixture) => vec![mixture],
+        }
     }
 }

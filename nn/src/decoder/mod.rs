@@ -1,83 +1,104 @@
-//! The Llama family of language models.
+//! One decoder, with parts that vary by family.
 
+mod attention;
 mod config;
 mod config_json;
+mod family;
+mod folder;
 mod gguf;
+mod keys;
 mod layer;
+mod mixture;
+mod mlp;
+mod parts;
 mod rope;
+mod rope_json;
 
 use std::path::Path;
 
-pub use config::LlamaConfig;
+pub use config::DecoderConfig;
+use family::Family;
 use layer::DecoderLayer;
+use parts::{Norm, soft_cap};
+use rope::Rope;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
 
 use crate::causal_lm::feed;
+use crate::layers::AdapterSlot;
 use crate::{
-    Builder, CausalLm, Checkpoint, Embedding, KvCache, Linear, RmsNorm, Rotary, WeightFormat,
+    Builder, CausalLm, Embedding, Init, KvCache, Linear, Parameter, Rotary, WeightFormat,
     WeightOptions, impl_module,
 };
 
-const EMBEDDING: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
-
-/// A Llama or Mistral model. Parameters and observations have the names that `transformers` uses.
+/// A language model: Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2, Gemma 3, Phi-3 or GPT-2.
+///
+/// Parameters and observations have the names that `transformers` uses. A mixture holds the
+/// matrices of its experts stacked, as in `mlp.experts.up_proj.weight`.
 ///
 /// ```no_run
 /// use tensorjack::{DeviceConfig, Tensor};
-/// use tensorjack_nn::{KvCache, Llama, WeightOptions};
+/// use tensorjack_nn::{Decoder, KvCache, WeightOptions};
 ///
 /// let device = tensorjack::get_device(&DeviceConfig::from_env())?;
-/// let model = Llama::load("SmolLM2-135M-Instruct", WeightOptions::new(), &device)?;
+/// let model = Decoder::load("SmolLM2-135M-Instruct", WeightOptions::new(), &device)?;
 /// let mut cache = KvCache::with_capacity(64);
 /// let prompt = Tensor::from_vec(vec![504_u32, 3575, 282, 4649, 314], [1, 5], &device)?;
 /// let next: u32 = model.next_logits(&prompt, &mut cache)?.argmax(-1, false)?.item()?;
 /// # Ok::<(), tensorjack::CoreError>(())
 /// ```
 #[derive(Debug)]
-pub struct Llama {
-    config: LlamaConfig,
+pub struct Decoder {
+    config: DecoderConfig,
     /// Of the activations and the cache.
     dtype: DType,
-    rotary: Rotary,
+    rotary: Option<Rotary>,
+    sliding_rotary: Option<Rotary>,
     model_path: String,
-    head_path: String,
     logits_path: String,
     embed_tokens: Embedding,
+    positions: Option<LearnedPositions>,
     layers: Vec<DecoderLayer>,
-    norm: RmsNorm,
+    norm: Norm,
     /// `None` when tied to the embedding.
     lm_head: Option<Linear>,
+    /// Where an adapter goes in that case.
+    tied_head: Option<AdapterSlot>,
 }
-impl_module!(Llama {
+impl_module!(Decoder {
     embed_tokens,
+    positions,
     layers,
     norm,
-    lm_head
+    lm_head,
+    tied_head
 });
 
-impl Llama {
-    /// Loads a GGUF file, or a folder with `config.json` and safetensors. Warns of unused tensors.
+impl Decoder {
+    /// Loads a GGUF file, or a folder with `config.json` and weights. Warns of unused tensors.
     ///
     /// Four-bit formats spare the matrices that suffer most, as their makers do: with `q4_0` the
     /// output matrix is `q8_0`, and with `nf4` it and the embedding stay as stored. `q4_k_m` and
     /// `q5_k_m` use `q6_k` for the output matrix, and for two matrices in half of the layers.
     pub fn load(path: impl AsRef<Path>, options: WeightOptions, device: &Device) -> Result<Self> {
         let path = path.as_ref();
-        let (config, checkpoint) = if path.is_dir() {
-            open_folder(path)?
+        let open = if path.is_dir() {
+            folder::open
         } else {
-            gguf::open(path)?
+            gguf::open
         };
+        let (config, checkpoint) = open(path)?;
         let builder = Builder::from_checkpoint(checkpoint, device).with_options(options);
-        let model = Self::new(config, &builder)?;
-        builder.report_unused(|name| name.ends_with("rotary_emb.inv_freq"));
+        let mut model = Self::new(config, &builder)?;
+        if !path.is_dir() {
+            gguf::center_norms(&mut model)?;
+        }
+        builder.report_unused(folder::is_needless);
         Ok(model)
     }
 
     /// A model with the parameters that `builder` gives.
-    pub fn new(config: LlamaConfig, builder: &Builder) -> Result<Self> {
+    pub fn new(config: DecoderConfig, builder: &Builder) -> Result<Self> {
         config.validate()?;
         let options = builder.options();
         let (input_format, output_format) = match options.format {
@@ -94,45 +115,45 @@ impl Llama {
         };
         let tied = config.tied.unwrap_or(false);
         let (vocabulary, width) = (config.vocab_size, config.hidden_size);
-        let model = builder.child("model");
+        let (family, names) = (config.family, config.family.names());
+        let model = builder.child(names.model);
         let embedding_options =
             options.with_format(if tied { output_format } else { input_format });
         let head = builder
             .child("lm_head")
             .with_options(options.with_format(output_format));
+        let embedding = model.child(names.embedding).with_options(embedding_options);
+        let scale = family.is_gemma().then(|| (width as f64).sqrt());
         Ok(Self {
             dtype: options.dtype,
-            rotary: Rotary::from_frequencies(
-                config.rope.frequencies(config.head_dim),
-                config.rope.magnitude,
-            ),
+            rotary: config.rope.as_ref().map(Rope::rotary),
+            sliding_rotary: config.sliding_rope.as_ref().map(Rope::rotary),
             model_path: model.path().into(),
-            head_path: head.path().into(),
-            logits_path: model.child("logits").path().into(),
-            embed_tokens: Embedding::new(
-                &model.child("embed_tokens").with_options(embedding_options),
-                vocabulary,
-                width,
-            )?,
+            logits_path: builder.child("model.logits").path().into(),
+            embed_tokens: Embedding::new(&embedding, vocabulary, width)?.with_scale(scale),
+            positions: (family == Family::Gpt2)
+                .then(|| LearnedPositions::new(&model, &config))
+                .transpose()?,
             layers: (0..config.layers)
                 .map(|index| {
                     let spared = spared_modules(index, config.layers);
                     let layers = model
-                        .child("layers")
+                        .child(names.layers)
                         .with_options(WeightOptions { spared, ..options });
                     DecoderLayer::new(&layers.child(index), &config, index)
                 })
                 .collect::<Result<_>>()?,
-            norm: RmsNorm::new(&model.child("norm"), width, config.rms_norm_eps)?,
+            norm: Norm::new(&model.child(names.final_norm), &config, width)?,
             lm_head: (!tied)
                 .then(|| Linear::new(&head, width, vocabulary, false))
                 .transpose()?,
+            tied_head: tied.then(|| AdapterSlot::tied_head(head.path(), embedding.path())),
             config,
         })
     }
 
     /// The model's sizes and settings.
-    pub fn config(&self) -> &LlamaConfig {
+    pub fn config(&self) -> &DecoderConfig {
         &self.config
     }
 
@@ -157,14 +178,20 @@ impl Llama {
     ///
     /// Logits are `f32` even where the model computes in a half type.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let logits = match &self.lm_head {
-            Some(lm_head) => lm_head.forward(hidden)?,
-            None => hidden
-                .linear(self.embed_tokens.weight(), None)?
-                .observe(&self.head_path)?,
+        let logits = match (&self.lm_head, &self.tied_head) {
+            (Some(lm_head), _) => lm_head.forward(hidden)?,
+            (None, slot) => {
+                let logits = hidden.linear(self.embed_tokens.weight(), None)?;
+                slot.iter().try_fold(logits, |logits, slot| {
+                    slot.adapt(hidden, logits)?.observe(slot.path())
+                })?
+            }
         };
-        let dtype = logits.dtype().accumulator();
-        logits.cast(dtype)?.observe(&self.logits_path)
+        let mut logits = logits.cast(logits.dtype().accumulator())?;
+        if let Some(cap) = self.config.logit_cap {
+            logits = soft_cap(&logits, cap)?;
+        }
+        logits.observe(&self.logits_path)
     }
 
     /// Appends `ids` of `[batch, positions]` to `cache`, and gives the logits of the token that
@@ -186,10 +213,21 @@ impl Llama {
     }
 
     fn run_layers(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        let rope = cache.rotary(&self.rotary, ids.size(1)?, self.dtype, self.device())?;
+        let mut tables = |rotary: Option<&Rotary>| {
+            let tables = |it| cache.rotary(it, ids.size(1)?, self.dtype, self.device());
+            rotary.map(tables).transpose()
+        };
+        let (full, sliding) = (
+            tables(self.rotary.as_ref())?,
+            tables(self.sliding_rotary.as_ref())?,
+        );
         let mut x = self.embed_tokens.forward(ids)?;
-        for layer in &self.layers {
-            x = layer.forward(&x, &rope, cache)?;
+        if let Some(positions) = &self.positions {
+            x = positions.add_to(&x, cache)?;
+        }
+        for (layer, &is_sliding) in self.layers.iter().zip(&self.config.sliding) {
+            let rope = sliding.as_ref().filter(|_| is_sliding).or(full.as_ref());
+            x = layer.forward(&x, rope, cache)?;
         }
         Ok(x)
     }
@@ -199,7 +237,7 @@ impl Llama {
     }
 }
 
-impl CausalLm for Llama {
+impl CausalLm for Decoder {
     fn vocab_size(&self) -> usize {
         self.config.vocab_size
     }
@@ -209,7 +247,7 @@ impl CausalLm for Llama {
     }
 
     fn device(&self) -> &Device {
-        Llama::device(self)
+        Decoder::device(self)
     }
 
     fn decode(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
@@ -217,11 +255,45 @@ impl CausalLm for Llama {
     }
 
     fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        Llama::logits(self, hidden)
+        Decoder::logits(self, hidden)
     }
 
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        Llama::next_logits(self, ids, cache)
+        Decoder::next_logits(self, ids, cache)
+    }
+}
+
+/// GPT-2's table of positions. Like llama.cpp, we never quantize it.
+#[derive(Debug)]
+struct LearnedPositions {
+    path: String,
+    dropout_path: String,
+    table: Parameter,
+}
+impl_module!(LearnedPositions { table });
+
+impl LearnedPositions {
+    fn new(model: &Builder, config: &DecoderConfig) -> Result<Self> {
+        let (builder, shape) = (
+            model.child("wpe"),
+            [config.context_length, config.hidden_size],
+        );
+        Ok(Self {
+            path: builder.path().into(),
+            dropout_path: model.child("drop").path().into(),
+            table: builder.parameter("weight", shape, Init::Normal(1.0))?,
+        })
+    }
+
+    fn add_to(&self, x: &Tensor, cache: &KvCache) -> Result<Tensor> {
+        let positions = cache.positions(x.size(1)?, x.device())?;
+        let mut vectors = Tensor::embedding(&self.table, &positions, x.dtype())?;
+        if x.is_observed(&self.path) {
+            // A capture travels with values that come from the ids.
+            let zeros = x.narrow(0, 0, 1)?.mul(0.0)?;
+            vectors = zeros.add(&vectors)?.observe(&self.path)?;
+        }
+        x.add(&vectors)?.observe(&self.dropout_path)
     }
 }
 
@@ -234,21 +306,4 @@ fn spared_modules(layer: usize, layers: usize) -> &'static [&'static str] {
     } else {
         &["v_proj", "down_proj"]
     }
-}
-
-fn open_folder(folder: &Path) -> Result<(LlamaConfig, Checkpoint)> {
-    let mut config = config_json::read(&folder.join("config.json"))?;
-    let checkpoint = Checkpoint::open(folder)?;
-    let has_head = checkpoint.shape(HEAD).is_some();
-    let tied = *config.tied.get_or_insert(!has_head);
-    // Of two tied tensors a file keeps one, and tools differ on which.
-    let only_head = tied && has_head && checkpoint.shape(EMBEDDING).is_none();
-    // A model saved without its head has no `model.` either.
-    let bare = checkpoint.shape("norm.weight").is_some();
-    let checkpoint = checkpoint.with_naming(move |name| match name.strip_prefix("model.") {
-        _ if only_head && name == EMBEDDING => HEAD.into(),
-        Some(rest) if bare => rest.into(),
-        _ => name.into(),
-    });
-    Ok((config, checkpoint))
 }

@@ -1,6 +1,6 @@
 //! GGUF, the file format of llama.cpp.
 //!
-//! [`Llama::load`](crate::Llama::load) and [`Llama::save_gguf`](crate::Llama::save_gguf) handle the
+//! [`Decoder::load`](crate::Decoder::load) and [`save_gguf`](crate::Decoder::save_gguf) handle the
 //! tensors. This module gives the metadata, which also holds the tokenizer.
 
 mod read;
@@ -14,7 +14,7 @@ pub use split::part_paths;
 pub(crate) use split::read;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{DType, Result};
-pub(crate) use write::write;
+pub(crate) use write::{Entry, write};
 
 use crate::checkpoint::Encoding;
 

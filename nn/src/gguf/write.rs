@@ -9,12 +9,19 @@ use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TYPES, Value};
 use crate::ParameterValue;
 use crate::checkpoint::Encoding;
 
-/// `rearrange` gets each tensor's index and bytes, and gives the bytes to write in their place.
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    /// It may cut the value's rows into a stack.
+    pub(crate) shape: Vec<usize>,
+    pub(crate) value: ParameterValue,
+}
+
+/// `rearrange` gets each tensor and its bytes, and gives the bytes to write in their place.
 pub(crate) fn write(
     path: &Path,
     metadata: &Metadata,
-    tensors: &[(String, ParameterValue)],
-    rearrange: impl Fn(usize, Vec<u8>) -> Vec<u8>,
+    tensors: &[Entry],
+    rearrange: impl Fn(&Entry, Vec<u8>) -> Vec<u8>,
 ) -> Result<()> {
     let mut header = Header(MAGIC.into());
     header.u32(3);
@@ -28,8 +35,7 @@ pub(crate) fn write(
             .ok_or_else(|| CoreError::invalid_config(format!("the array {key} mixes types")))?;
     }
     let mut offset = 0;
-    for (name, value) in tensors {
-        let shape = value.shape();
+    for Entry { name, shape, value } in tensors {
         header.string(name);
         header.u32(shape.len() as u32);
         shape.iter().rev().for_each(|&size| header.size(size));
@@ -48,8 +54,8 @@ pub(crate) fn write(
             file.write_all(&[0; DEFAULT_ALIGNMENT][..padding])
         };
         write_padded(&header.0)?;
-        for (index, (_, value)) in tensors.iter().enumerate() {
-            write_padded(&rearrange(index, value.storage().to_bytes()?))?;
+        for entry in tensors {
+            write_padded(&rearrange(entry, entry.value.storage().to_bytes()?))?;
         }
         Ok(())
     })

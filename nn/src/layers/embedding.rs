@@ -2,30 +2,43 @@
 
 use tensorjack::{DType, Result, Tensor};
 
+use super::AdapterSlot;
 use crate::{Builder, Init, Parameter, impl_module};
 
 /// A table of vectors, float or quantized, looked up by id.
 #[derive(Debug)]
 pub struct Embedding {
-    path: String,
     weight: Parameter,
+    slot: AdapterSlot,
     dtype: DType,
+    scale: Option<f64>,
 }
-impl_module!(Embedding { weight });
+impl_module!(Embedding { weight, slot });
 
 impl Embedding {
     /// A table with the parameter `weight`, of `[count, width]`.
     pub fn new(builder: &Builder, count: usize, width: usize) -> Result<Self> {
         Ok(Self {
-            path: builder.path().into(),
             weight: builder.matrix("weight", [count, width], Init::Normal(1.0))?,
+            slot: AdapterSlot::embedding(builder.path()),
             dtype: builder.options().dtype,
+            scale: None,
         })
+    }
+
+    /// Multiplies what is looked up.
+    pub(crate) fn with_scale(self, scale: Option<f64>) -> Self {
+        Self { scale, ..self }
     }
 
     /// Maps ids of any shape to `[..., width]`, in the dtype of the builder's options.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        Tensor::embedding(&self.weight, ids, self.dtype)?.observe(&self.path)
+        let vectors = Tensor::embedding(&self.weight, ids, self.dtype)?;
+        let mut vectors = self.slot.adapt(ids, vectors)?;
+        if let Some(scale) = self.scale {
+            vectors = vectors.mul(scale)?;
+        }
+        vectors.observe(self.slot.path())
     }
 
     /// The table, for an output layer that is tied to it.

@@ -11,24 +11,38 @@ pub struct RmsNorm {
     path: String,
     weight: Parameter,
     eps: f64,
+    is_zero_centered: bool,
 }
 impl_module!(RmsNorm { weight });
 
 impl RmsNorm {
     /// A norm with the parameter `weight`, of `[width]`.
     pub fn new(builder: &Builder, width: usize, eps: f64) -> Result<Self> {
+        Self::build(builder, width, eps, false)
+    }
+
+    /// One that multiplies by `1 + weight`.
+    pub(crate) fn zero_centered(builder: &Builder, width: usize, eps: f64) -> Result<Self> {
+        Self::build(builder, width, eps, true)
+    }
+
+    fn build(builder: &Builder, width: usize, eps: f64, is_zero_centered: bool) -> Result<Self> {
         check_amount("a norm's eps", eps)?;
-        let weight = builder.parameter("weight", [width], Init::Constant(1.0))?;
+        let init = Init::Constant(if is_zero_centered { 0.0 } else { 1.0 });
         Ok(Self {
             path: builder.path().into(),
-            weight,
+            weight: builder.parameter("weight", [width], init)?,
             eps,
+            is_zero_centered,
         })
     }
 
     /// Normalizes `[..., width]`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let weight = self.weight.tensor()?.cast(x.dtype())?;
+        let weight = match self.weight.tensor()? {
+            weight if self.is_zero_centered => weight.add(1.0)?.cast(x.dtype())?,
+            weight => weight.cast(x.dtype())?,
+        };
         x.rms_norm(Some(&weight), self.eps)?.observe(&self.path)
     }
 }

@@ -1,12 +1,16 @@
-//! Low-rank adapters on linear layers.
+//! Low-rank adapters on linear layers and embeddings.
 
 mod peft;
+mod peft_config;
+mod target;
 
 use std::collections::BTreeMap;
 
 pub use peft::{load_lora, save_lora};
+use target::{Kind, Target};
 use tensorjack::{CoreError, Result, Tensor, ValidatableConfig};
 
+use crate::layers::AdapterSlot;
 use crate::{Adapter, Builder, Dropout, Init, Linear, Module, Parameter, impl_module};
 
 /// Which [`Linear`] layers get a LoRA adapter, and of what size.
@@ -45,6 +49,7 @@ impl LoraConfig {
     }
 
     /// Adapts only the layers whose paths end in one of these, such as `q_proj` or `3.mlp.up_proj`.
+    /// They may name an embedding, or an output layer that is tied to one.
     pub fn with_targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             targets: Some(targets.into_iter().map(Into::into).collect()),
@@ -57,15 +62,17 @@ impl LoraConfig {
     /// A target that names no layer is an error, and then nothing has changed.
     pub fn attach(&self, model: &mut impl Module, seed: u64) -> Result<()> {
         self.validate()?;
-        let mut layers = model.find::<Linear>();
+        let mut layers = Target::all(model);
         if let Some(targets) = &self.targets {
-            let is_idle = |target: &&String| !layers.iter().any(|it| ends_in(it.path(), target));
+            let is_idle = |target: &&String| !layers.iter().any(|it| ends_in(it.path, target));
             if let Some(idle) = targets.iter().find(is_idle) {
                 return Err(CoreError::invalid_config(format!(
                     "the LoRA target `{idle}` names no linear layer"
                 )));
             }
-            layers.retain(|layer| targets.iter().any(|target| ends_in(layer.path(), target)));
+            layers.retain(|layer| targets.iter().any(|target| ends_in(layer.path, target)));
+        } else {
+            layers.retain(|layer| layer.kind == Kind::Linear);
         }
         if layers.is_empty() {
             return Err(CoreError::invalid_config(
@@ -74,7 +81,7 @@ impl LoraConfig {
         }
         let widest = layers
             .iter()
-            .flat_map(|layer| layer.weight().value().shape())
+            .flat_map(|layer| layer.weight.value().shape())
             .max()
             .unwrap_or(0);
         if self.rank > widest {
@@ -84,8 +91,8 @@ impl LoraConfig {
             )));
         }
         let adapters = layers.into_iter().map(|layer| {
-            let builder = Builder::seeded(seed, layer.weight().value().device());
-            Lora::new(&builder, layer, self.rank, self.alpha, self.dropout)
+            let builder = Builder::seeded(seed, layer.weight.value().device());
+            Lora::new(&builder, &layer, self.rank, self.alpha, self.dropout)
         });
         let adapters = adapters.collect::<Result<_>>()?;
         install(model, adapters);
@@ -127,12 +134,17 @@ fn install(model: &mut impl Module, adapters: Vec<Lora>) {
         let adapter = adapters.remove(layer.path());
         layer.set_adapter(adapter.map(|lora| Box::new(lora) as _));
     }
+    for slot in model.find_mut::<AdapterSlot>() {
+        let adapter = adapters.remove(slot.path());
+        slot.set_adapter(adapter.map(|lora| Box::new(lora) as _));
+    }
 }
 
 #[derive(Debug)]
 struct Lora {
     /// The path of the layer that it adapts.
     path: String,
+    kind: Kind,
     rank: usize,
     alpha: f64,
     dropout: Dropout,
@@ -142,30 +154,51 @@ struct Lora {
 impl_module!(Lora { dropout, down, up });
 
 impl Lora {
-    fn new(root: &Builder, layer: &Linear, rank: usize, alpha: f64, dropout: f64) -> Result<Self> {
-        let (builder, shape) = (root.child(layer.path()), layer.weight().value().shape());
+    fn new(
+        root: &Builder,
+        layer: &Target<'_>,
+        rank: usize,
+        alpha: f64,
+        dropout: f64,
+    ) -> Result<Self> {
+        let (builder, shape) = (root.child(layer.path), layer.weight.value().shape());
+        // As in PEFT, it is an embedding's first matrix that starts at zero.
+        let ([inputs, outputs], [first, second]) = match layer.kind {
+            Kind::Embedding => (
+                [shape[0], shape[1]],
+                [Init::Constant(0.0), Init::Normal(1.0)],
+            ),
+            _ => (
+                [shape[1], shape[0]],
+                [Init::for_fan_in(shape[1]), Init::Constant(0.0)],
+            ),
+        };
+        let [down, up] = layer.kind.matrices();
         Ok(Self {
-            path: layer.path().into(),
+            path: layer.path.into(),
+            kind: layer.kind,
             rank,
             alpha,
             dropout: Dropout::new(&builder, dropout)?,
-            down: builder.parameter(
-                "lora_A.weight",
-                [rank, shape[1]],
-                Init::for_fan_in(shape[1]),
-            )?,
-            up: builder.parameter("lora_B.weight", [shape[0], rank], Init::Constant(0.0))?,
+            down: builder.parameter(down, [rank, inputs], first)?,
+            up: builder.parameter(up, [outputs, rank], second)?,
         })
     }
 }
 
 impl Adapter for Lora {
     fn adapt(&self, x: &Tensor, mut output: Tensor) -> Result<Tensor> {
-        let x = self.dropout.mask(x)?.cast(x.dtype().accumulator())?;
+        let dtype = output.dtype().accumulator();
+        let narrow = match self.kind {
+            Kind::Embedding => Tensor::embedding(&self.down.tensor()?.transpose(0, 1)?, x, dtype)?,
+            _ => self
+                .dropout
+                .mask(x)?
+                .cast(dtype)?
+                .linear(&self.down, None)?,
+        };
         // The scale goes on the narrow side, where it costs least.
-        let narrow = x
-            .linear(&self.down, None)?
-            .mul(self.alpha / self.rank as f64)?;
+        let narrow = narrow.mul(self.alpha / self.rank as f64)?;
         output.add_assign(&narrow.linear(&self.up, None)?.cast(output.dtype())?)?;
         Ok(output)
     }

@@ -4,45 +4,32 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use serde::Deserialize;
 use serde_json::{Value, json};
-use tensorjack::{CoreError, Result};
+use tensorjack::{CoreError, DType, Result, Tensor};
 use tensorjack_files::{failed, malformed, read_json, write_atomically};
 
+use super::peft_config::Config;
+use super::target::{Kind, Target};
 use super::{Lora, ends_in, install};
-use crate::{Builder, Checkpoint, Linear, Llama, Module, save_safetensors};
+use crate::checkpoint::Arrangement;
+use crate::{Builder, CausalLm, Checkpoint, Decoder, Module, ParameterValue, save_safetensors};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
+const OLDER_WEIGHTS: &str = "adapter_model.bin";
 /// What PEFT's two wrappers put before a parameter's name.
 const PREFIX: &str = "base_model.model.";
 
-/// Settings that make an adapter compute something other than plain LoRA.
-const VARIANTS: [&str; 10] = [
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "modules_to_save",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "target_parameters",
-    "trainable_token_indices",
-];
-/// Ways to start that change the base weights, so that the adapter is wrong on the originals.
-const BASE_CHANGING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+/// Notes in the weights, if saving them changes the settings: the new ones, and the old.
+const NEW_SETTINGS: &str = "tensorjack.settings";
+const OLD_SETTINGS: &str = "tensorjack.replaced_settings";
 
 /// Writes the model's LoRA adapters to `folder`, which is made if need be, as Python's `peft` reads them.
 ///
-/// `base_model` is the name or path of the model that they belong on. A write that fails
-/// leaves both of the old files.
+/// `base_model` is the name or path of the model that they belong on. However a write ends,
+/// [`load_lora`] finds the old adapter or the new one.
 pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str) -> Result<()> {
-    let (folder, adapters, layers) = (
-        folder.as_ref(),
-        model.find::<Lora>(),
-        model.find::<Linear>(),
-    );
+    let (folder, adapters, layers) = (folder.as_ref(), model.find::<Lora>(), Target::all(model));
     let Some(first) = adapters.first() else {
         return Err(CoreError::invalid_config(
             "the model has no LoRA adapter to save",
@@ -55,7 +42,7 @@ pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str
         .collect();
     if layers
         .iter()
-        .filter(|layer| targets.iter().any(|name| ends_in(layer.path(), name)))
+        .filter(|layer| targets.iter().any(|name| ends_in(layer.path, name)))
         .count()
         != adapters.len()
     {
@@ -76,8 +63,8 @@ pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str
             json!(lora.alpha)
         }
     };
-    let is_language_model = matches!(model.find::<Llama>()[..], [llama] if llama.parameters().len() == model.parameters().len());
-    let config = json!({
+    let is_language_model = is_wholly::<Decoder>(model) || is_wholly::<Box<dyn CausalLm>>(model);
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": is_language_model.then_some("CAUSAL_LM"),
         "base_model_name_or_path": base_model,
@@ -90,13 +77,33 @@ pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str
         "bias": "none",
         "inference_mode": true,
     });
+    if (layers.iter()).any(|layer| matches!(layer.weight.arrangement(), Arrangement::Transposed)) {
+        config["fan_in_fan_out"] = true.into();
+    }
     let parameters = adapters.iter().flat_map(|lora| lora.parameters());
-    let tensors = parameters.map(|each| Ok((format!("{PREFIX}{}", each.name()), each.tensor()?)));
+    let own = parameters.map(|each| Ok((format!("{PREFIX}{}", each.name()), each.tensor()?)));
+    let bases = layers
+        .iter()
+        .filter(|it| it.weight.is_from_adapter())
+        .map(|layer| {
+            let [wrapped, bare] = base_names(layer);
+            let is_adapted = adapters.iter().any(|lora| lora.path == layer.path);
+            Ok((
+                if is_adapted { wrapped } else { bare },
+                layer.weight.tensor()?,
+            ))
+        });
+    let tensors = own.chain(bases).collect::<Result<Vec<_>>>()?;
 
     fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
-    let metadata = BTreeMap::from([("format".into(), "pt".into())]);
-    let tensors = tensors.collect::<Result<Vec<_>>>()?;
-    // Both are written before either is replaced: new weights under an old alpha would load, and be wrong.
+    let mut metadata = BTreeMap::from([("format".into(), "pt".into())]);
+    // A kill between the two replacements would leave new weights under an old alpha.
+    if let Ok(old) = read_json::<Value>(folder.join(CONFIG))
+        && old != config
+    {
+        metadata.insert(NEW_SETTINGS.into(), config.to_string());
+        metadata.insert(OLD_SETTINGS.into(), old.to_string());
+    }
     write_atomically(folder.join(CONFIG), |file| {
         writeln!(file, "{config:#}")?;
         file.flush()?;
@@ -104,10 +111,22 @@ pub fn save_lora(model: &impl Module, folder: impl AsRef<Path>, base_model: &str
     })
 }
 
+fn is_wholly<T: Module>(model: &impl Module) -> bool {
+    matches!(model.find::<T>()[..], [part] if part.parameters().len() == model.parameters().len())
+}
+
+/// What PEFT calls a layer's own weight, with an adapter around it and without.
+fn base_names(layer: &Target<'_>) -> [String; 2] {
+    ["base_layer.weight", "weight"].map(|name| format!("{PREFIX}{}.{name}", layer.path))
+}
+
 /// Freezes `model` and gives it the LoRA adapters in a PEFT `folder`, in place of any that it had.
 ///
 /// Anything in the folder that would not take effect is an error, such as DoRA, a saved module, or
 /// a tensor for a layer that the model lacks. The model is then unchanged.
+///
+/// With an adapter on the embedding or on `lm_head`, PEFT also saves their matrices. As there, those
+/// replace the model's own.
 pub fn load_lora(model: &mut impl Module, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
     if !folder.is_dir() {
@@ -116,21 +135,27 @@ pub fn load_lora(model: &mut impl Module, folder: impl AsRef<Path>) -> Result<()
             format_args!("expected a folder with {CONFIG} and {WEIGHTS}"),
         ));
     }
-    let (config_path, weights_path) = (folder.join(CONFIG), folder.join(WEIGHTS));
-    let config = Config::read(&config_path)?;
-    if !weights_path.exists() && folder.join("adapter_model.bin").exists() {
-        return Err(malformed(
-            folder,
-            format_args!("there is no {WEIGHTS}; save the adapter as safetensors"),
-        ));
-    }
+    let is_older = !folder.join(WEIGHTS).exists() && folder.join(OLDER_WEIGHTS).exists();
+    let weights_path = folder.join(if is_older { OLDER_WEIGHTS } else { WEIGHTS });
+    let config_path = folder.join(CONFIG);
+    let settings: Value = read_json(&config_path)?;
+    let mut config = Config::parse(settings.clone(), &config_path)?;
     let checkpoint = Checkpoint::open(&weights_path)?;
+    let note = |key| serde_json::from_str::<Value>(checkpoint.metadata().get(key)?).ok();
+    if let Some(new) = note(NEW_SETTINGS).filter(|_| note(OLD_SETTINGS) == Some(settings)) {
+        tracing::warn!(
+            "{} is that of an earlier adapter, since a save was cut short; using the settings in {WEIGHTS}",
+            config_path.display()
+        );
+        config = Config::parse(new, &weights_path)?;
+    }
     let mut unused: BTreeSet<String> = checkpoint.names().map(Into::into).collect();
-    let mut layers = model.find::<Linear>();
+    let mut layers = Target::all(model);
+    let bases = changed_bases(&layers, &checkpoint, &mut unused)?;
     layers.retain(|layer| {
-        let found = ["A", "B"]
-            .map(|half| unused.remove(&format!("{PREFIX}{}.lora_{half}.weight", layer.path())));
-        found.contains(&true) || config.promises(layer.path())
+        let halves = layer.kind.matrices();
+        let found = halves.map(|half| unused.remove(&format!("{PREFIX}{}.{half}", layer.path)));
+        found.contains(&true) || config.promises(layer.path)
     });
     if let Some(name) = unused.first() {
         return Err(malformed(
@@ -138,149 +163,67 @@ pub fn load_lora(model: &mut impl Module, folder: impl AsRef<Path>) -> Result<()
             format_args!("tensor {name} is not LoRA for a linear layer of this model"),
         ));
     }
-    let Some(device) = layers.first().map(|layer| layer.weight().value().device()) else {
+    let Some(device) = layers.first().map(|layer| layer.weight.value().device()) else {
         return Err(malformed(&weights_path, "it has no tensors"));
     };
     let builder = Builder::from_checkpoint(
         checkpoint.with_naming(|name| format!("{PREFIX}{name}")),
         device,
     );
-    let adapters = layers.into_iter().map(|layer| {
+    let adapters = layers.iter().map(|layer| {
         let (rank, alpha) = config
-            .size_of(layer.path())
+            .size_of(layer.path)
             .map_err(|problem| malformed(&config_path, problem))?;
-        let mut lora = Lora::new(
-            &builder,
-            layer,
-            rank,
-            alpha,
-            config.lora_dropout.unwrap_or(0.0),
-        )?;
-        lora.move_to(layer.weight().value().device())?;
+        let dropout = config.lora_dropout.unwrap_or(0.0);
+        let mut lora = Lora::new(&builder, layer, rank, alpha, dropout)?;
+        lora.move_to(layer.weight.value().device())?;
         Ok(lora)
     });
     let adapters = adapters.collect::<Result<_>>()?;
+    for (name, matrix) in bases {
+        model.parameter_mut(&name)?.assign_from_adapter(matrix)?;
+    }
     install(model, adapters);
     Ok(())
 }
 
-#[derive(Deserialize)]
-struct Config {
-    r: usize,
-    lora_alpha: f64,
-    lora_dropout: Option<f64>,
-    rank_pattern: Option<BTreeMap<String, usize>>,
-    alpha_pattern: Option<BTreeMap<String, f64>>,
-    #[serde(flatten)]
-    others: BTreeMap<String, Value>,
+/// The embedding and output matrices in the file that are not the model's own, by parameter.
+fn changed_bases(
+    layers: &[Target<'_>],
+    checkpoint: &Checkpoint,
+    unused: &mut BTreeSet<String>,
+) -> Result<BTreeMap<String, Tensor>> {
+    let mut changed = BTreeMap::new();
+    let is_outer = |it: &&Target<'_>| it.kind != Kind::Linear || ends_in(it.path, "lm_head");
+    for layer in layers.iter().filter(is_outer) {
+        for name in base_names(layer).iter().filter(|&name| unused.remove(name)) {
+            let held = layer.weight.value();
+            let (_, stored) = checkpoint.arranged(name, &held.shape(), &Arrangement::AsHeld)?;
+            let saved = stored.upload(held.device())?.to_dense()?;
+            let is_same = match held {
+                ParameterValue::Dense(held) => are_equal(held, &saved)?,
+                ParameterValue::Quantized(_) => false,
+            };
+            if !is_same {
+                changed.insert(layer.weight.name().into(), saved);
+            }
+        }
+    }
+    Ok(changed)
 }
 
-impl Config {
-    fn read(path: &Path) -> Result<Self> {
-        let value: Value = read_json(path)?;
-        if let Some(kind) = value["peft_type"]
-            .as_str()
-            .filter(|kind| !kind.eq_ignore_ascii_case("lora"))
-        {
-            return Err(malformed(
-                path,
-                format_args!("peft_type is {kind}, and only LORA is supported"),
-            ));
-        }
-        if let Some(key) = ["r", "lora_alpha"]
-            .into_iter()
-            .find(|&key| !value[key].is_number())
-        {
-            return Err(malformed(path, format_args!("`{key}` must be a number")));
-        }
-        let config: Self = serde_json::from_value(value).map_err(|error| malformed(path, error))?;
-        if let Some(variant) = VARIANTS.into_iter().find(|&key| config.is_set(key)) {
-            return Err(malformed(
-                path,
-                format_args!("{variant} is set, and only plain LoRA is supported"),
-            ));
-        }
-        let start = config
-            .others
-            .get("init_lora_weights")
-            .and_then(Value::as_str)
-            .unwrap_or("")
-            .to_lowercase();
-        if BASE_CHANGING_STARTS
-            .iter()
-            .any(|known| start.starts_with(known))
-        {
-            return Err(malformed(
-                path,
-                format_args!(
-                    "init_lora_weights is {start}, which changes the base model; convert the adapter to plain LoRA"
-                ),
-            ));
-        }
-        Ok(config)
-    }
-
-    fn is_set(&self, key: &str) -> bool {
-        match self.others.get(key) {
-            None | Some(Value::Null | Value::Bool(false)) => false,
-            Some(Value::Array(items)) => !items.is_empty(),
-            Some(_) => true,
-        }
-    }
-
-    /// Whether the settings plainly say that this layer is adapted. A pattern leaves it to the tensors.
-    fn promises(&self, path: &str) -> bool {
-        let targets = self.others.get("target_modules").and_then(Value::as_array);
-        let named = targets
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
-            .any(|target| ends_in(path, target));
-        named && !self.is_set("layers_to_transform") && !self.is_set("exclude_modules")
-    }
-
-    /// The rank, and the alpha that gives the layer's scale when divided by it.
-    fn size_of(&self, path: &str) -> Result<(usize, f64), String> {
-        let rank = exception(self.rank_pattern.as_ref(), path)?.unwrap_or(self.r);
-        let alpha = exception(self.alpha_pattern.as_ref(), path)?.unwrap_or(self.lora_alpha);
-        if rank == 0 {
-            return Err("the rank must be above 0".into());
-        }
-        Ok((
-            rank,
-            if self.is_set("use_rslora") {
-                alpha * (rank as f64).sqrt()
-            } else {
-                alpha
-            },
-        ))
-    }
-}
-
-/// The value for `path` in one of PEFT's patterns, whose keys are regular expressions for its end.
-fn exception<T: Copy + PartialEq>(
-    pattern: Option<&BTreeMap<String, T>>,
-    path: &str,
-) -> Result<Option<T>, String> {
-    let mut found = None;
-    for (key, &value) in pattern.into_iter().flatten() {
-        let name = key.trim_start_matches('^').replace("\\.", ".");
-        if !name
-            .chars()
-            .all(|letter| letter.is_alphanumeric() || "._-".contains(letter))
-        {
-            return Err(format!(
-                "the pattern `{key}` is not supported; name the layers in full"
-            ));
-        }
-        let applies = if key.starts_with('^') {
-            path == name
-        } else {
-            ends_in(path, &name)
+/// Compares a few rows at a time, since the two may have different dtypes.
+fn are_equal(first: &Tensor, second: &Tensor) -> Result<bool> {
+    const ROWS: usize = 4096;
+    let len = first.size(0)?;
+    for start in (0..len).step_by(ROWS) {
+        let rows = |all: &Tensor| {
+            all.narrow(0, start, ROWS.min(len - start))?
+                .cast(DType::F32)
         };
-        if applies && found.replace(value).is_some_and(|other| other != value) {
-            return Err(format!("two patterns give {path} different values"));
+        if rows(first)?.to_vec::<f32>()? != rows(second)?.to_vec::<f32>()? {
+            return Ok(false);
         }
     }
-    Ok(found)
+    Ok(true)
 }

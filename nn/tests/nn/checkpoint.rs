@@ -97,12 +97,11 @@ fn shards_load_like_one_file_and_a_missing_one_is_named() -> Result<()> {
 #[test]
 fn a_tied_model_loads_from_either_of_its_two_names() -> Result<()> {
     let tied = json!({"tie_word_embeddings": true});
-    let reference = logits(&load(folder_with(&tied))?);
     fn headless(name: &str) -> Option<&str> {
         Some(name).filter(|&name| name != "lm_head.weight")
     }
+    let reference = logits(&load(renamed(tied.clone(), headless)?)?);
     for folder in [
-        renamed(tied.clone(), headless)?,
         renamed(json!({"tie_word_embeddings": null}), headless)?,
         renamed(tied.clone(), |name| name.strip_prefix("model."))?,
         renamed(tied, |name| {

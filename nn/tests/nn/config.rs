@@ -19,14 +19,22 @@ fn null_missing_and_harmless_keys_give_the_defaults() -> Result<()> {
         r#""unknown": {"key": [1]}"#,
         r#""num_key_value_heads": null, "head_dim": null, "rope_scaling": null, "rope_parameters": null,
         "rope_theta": null, "mlp_bias": null, "sliding_window": null, "architectures": null"#,
-        r#""model_type": "mistral", "sliding_window": 2048, "partial_rotary_factor": 1.0, "head_dim": 4.0"#,
+        r#""model_type": "mistral", "sliding_window": 2048, "partial_rotary_factor": 1.0, "head_dim": 4.0,
+        "num_key_value_heads": null, "max_position_embeddings": 2048"#,
         r#""sliding_window": 4, "use_sliding_window": false, "rope_scaling": {}, "rope_interleaved": false"#,
     ] {
         assert_eq!(with(keys)?, explicit, "{keys}");
     }
-    let unwindowed =
-        r#""model_type": "mistral", "sliding_window": null, "max_position_embeddings": 8192"#;
-    assert_eq!(with(unwindowed)?.context_length(), 8192);
+    let mistral = r#""model_type": "mistral", "num_attention_heads": 16, "head_dim": 2"#;
+    let its_defaults =
+        r#""num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072"#;
+    assert_eq!(with(mistral)?, with(&format!("{mistral}, {its_defaults}"))?);
+    assert_ne!(
+        with(mistral)?,
+        with(&format!(r#"{mistral}, "sliding_window": null"#))?
+    );
+    let stretched = with(r#""rope_scaling": {"type": "linear", "factor": 4}"#)?;
+    assert_eq!(stretched.context_length(), 2048);
     Ok(())
 }
 
@@ -38,7 +46,31 @@ fn settings_that_are_wrong_or_not_implemented_are_refused_by_name() {
             json!({"architectures": ["LlamaForSequenceClassification"]}),
             "SequenceClassification",
         ),
-        (json!({"hidden_act": "gelu"}), "hidden_act is \"gelu\""),
+        (json!({"hidden_act": "mish"}), "hidden_act is \"mish\""),
+        (
+            json!({"model_type": "gemma3_text", "use_bidirectional_attention": true}),
+            "use_bidirectional_attention",
+        ),
+        (
+            json!({"model_type": "gpt2", "add_cross_attention": true}),
+            "add_cross_attention",
+        ),
+        (
+            json!({"model_type": "mixtral", "num_experts_per_tok": 9}),
+            "num_experts_per_tok is 9",
+        ),
+        (
+            json!({"model_type": "mistral", "sliding_window": 0}),
+            "sliding_window is 0",
+        ),
+        (
+            json!({"model_type": "gemma2", "layer_types": ["full_attention"]}),
+            "1 entries for 2 layers",
+        ),
+        (
+            json!({"model_type": "phi3", "partial_rotary_factor": 0.2}),
+            "rotates 3 of 16",
+        ),
         (json!({"sliding_window": 512}), "sliding_window is 512"),
         (
             json!({"layer_types": ["full_attention", "sliding_attention"]}),
@@ -53,14 +85,6 @@ fn settings_that_are_wrong_or_not_implemented_are_refused_by_name() {
             "partial_rotary_factor",
         ),
         (
-            json!({"sliding_window": 2048, "rope_scaling": {"type": "linear", "factor": 2}}),
-            "sliding_window is 2048",
-        ),
-        (
-            json!({"model_type": "mistral", "max_position_embeddings": 8192}),
-            "sliding_window is 4096 by default",
-        ),
-        (
             json!({"rope_parameters": {"full_attention": {"rope_theta": 7}}}),
             "in rope_parameters, full_attention",
         ),
@@ -70,8 +94,8 @@ fn settings_that_are_wrong_or_not_implemented_are_refused_by_name() {
             "quantization_config",
         ),
         (
-            json!({"rope_scaling": {"rope_type": "longrope"}}),
-            "in rope_scaling, rope_type is \"longrope\"",
+            json!({"rope_scaling": {"rope_type": "mrope"}}),
+            "in rope_scaling, rope_type is \"mrope\"",
         ),
         (
             json!({"rope_scaling": {"factor": 2}}),

@@ -8,6 +8,9 @@ use tensorjack::op::Activations;
 use tensorjack::{DType, Result, Tensor};
 use tensorjack_nn::{Builder, KvCache, Llama, LlamaConfig, Module, ParameterValue, WeightOptions};
 
+use tempfile::TempDir;
+use tensorjack_nn::save_safetensors;
+
 use crate::support::*;
 
 const VOCABULARY: usize = 40;
@@ -25,8 +28,47 @@ fn rope_scaling_and_tying_match_transformers() -> Result<()> {
         last_logits,
     } in expected().variants
     {
-        let all = logits(&load(folder_with(&changes))?);
+        let folder = folder_with(&changes);
+        if changes["tie_word_embeddings"] == true {
+            assert_close(
+                &logits(&load(&folder)?),
+                &expected().logits,
+                "a head of its own",
+            );
+            save_without(&folder, "lm_head")?;
+        }
+        let all = logits(&load(&folder)?);
         assert_close(&all[all.len() - VOCABULARY..], &last_logits, changes);
+    }
+    Ok(())
+}
+
+fn save_without(folder: &TempDir, part: &str) -> Result<()> {
+    let kept = tiny_tensors()
+        .into_iter()
+        .filter(|(name, _)| !name.contains(part));
+    save_safetensors(
+        folder.path().join("model.safetensors"),
+        kept,
+        &Default::default(),
+    )
+}
+
+#[test]
+fn a_bias_that_the_file_lacks_is_zero() -> Result<()> {
+    let (folder, mut zeroed) = (folder_with(&json!({})), load(tiny_llama())?);
+    for bias in zeroed
+        .parameters_mut()
+        .into_iter()
+        .filter(|it| it.name().contains("o_proj.bias"))
+    {
+        bias.assign(bias.tensor()?.zeros_like()?)?;
+    }
+    save_without(&folder, "o_proj.bias")?;
+    let file = folder.path().join("model.gguf");
+    load(&folder)?.save_gguf(&file, Default::default())?;
+    for path in [folder.path(), &file] {
+        assert_close(&logits(&load(path)?), &logits(&zeroed), path);
     }
     Ok(())
 }

@@ -96,7 +96,12 @@ fn an_adapter_that_would_not_take_full_effect_is_refused() {
         (
             json!({"init_lora_weights": "pissa_niter_4"}),
             &PAIR,
-            "changes the base model",
+            "is pissa_niter_4, which is not known to leave the base model",
+        ),
+        (
+            json!({"init_lora_weights": "astra"}),
+            &PAIR,
+            "init_lora_weights is astra",
         ),
         (json!({"alpha_pattern": {"b.*": 1}}), &PAIR, "pattern `b.*`"),
         (json!({"r": 2}), &PAIR, "has shape [4, 64]"),
@@ -179,6 +184,22 @@ fn a_save_that_fails_on_either_file_leaves_the_other() -> Result<()> {
         assert_refused(save_lora(&model, &folder, "tiny"), blocked);
         assert_eq!(fs::read(folder.path().join(other))?, b"old");
     }
+    Ok(())
+}
+
+#[test]
+fn a_save_that_is_killed_between_its_two_files_loads_as_the_new_adapter() -> Result<()> {
+    let (mut model, folder) = (load(tiny_llama())?, TempDir::new()?);
+    let settings = folder.path().join("adapter_config.json");
+    LoraConfig::new(2).with_alpha(50.0).attach(&mut model, 0)?;
+    save_lora(&model, &folder, "tiny")?;
+    let old = fs::read(&settings)?;
+    load_lora(&mut model, tiny_llama().with_file_name("adapter-v1"))?;
+    save_lora(&model, &folder, "tiny")?;
+    fs::write(&settings, old)?;
+    let mut loaded = load(tiny_llama())?;
+    load_lora(&mut loaded, &folder)?;
+    assert_eq!(logits(&loaded), logits(&model));
     Ok(())
 }
 

@@ -1,121 +1,104 @@
-//! Saving a Llama.
+//! Saving a decoder.
 
 use std::path::Path;
 
 use tensorjack::quant::QuantFormat;
 use tensorjack::{CoreError, DType, Result, Tensor};
 
-use super::{ROPE_FACTORS, gguf_name, is_rotated};
+use super::settings::{describe, rope_factors};
+use super::{attention_scale, gguf_name, is_experts, is_rotated};
 use crate::checkpoint::Encoding;
-use crate::decoder::rope::Scaling;
-use crate::gguf::{self, Metadata, Value};
-use crate::{Linear, Llama, LlamaConfig, Module, ParameterValue};
+use crate::decoder::family::Family;
+use crate::gguf::{self, Entry, Metadata, Value};
+use crate::layers::AdapterSlot;
+use crate::{Decoder, Linear, Module, Parameter, ParameterValue, WeightFormat};
 
-impl Llama {
+impl Decoder {
     /// Writes the model, with its weights as they are held, as a GGUF file for llama.cpp. The file
     /// is written atomically.
     ///
     /// `metadata` supplies the tokenizer and any notes. Its keys that describe a model's structure
-    /// are replaced. NF4 weights and adapters have no form in such a file, and are errors.
+    /// are replaced. NF4 weights, adapters and settings that have no form in such a file are errors.
     pub fn save_gguf(&self, path: impl AsRef<Path>, mut metadata: Metadata) -> Result<()> {
-        if let Some(layer) = self
+        let layers = self
             .find::<Linear>()
             .into_iter()
-            .find(|layer| layer.has_adapter())
-        {
-            return Err(CoreError::invalid_config(format!(
-                "{} has an adapter, which GGUF cannot hold",
-                layer.path()
-            )));
-        }
-        let Self { config, .. } = self;
-        let named = self
-            .parameters()
+            .filter(|it| it.has_adapter());
+        let slots = self
+            .find::<AdapterSlot>()
             .into_iter()
-            .map(|each| (gguf_name(each.name()), each.value().clone()));
-        let mut tensors: Vec<_> = named.collect();
-        // One list of factors can express every kind of scaling.
-        if config.rope.scaling != Scaling::None {
-            let pairs = config.head_dim / 2;
-            let factors = (0..pairs).map(|pair| config.rope.slowdown(pair, config.head_dim) as f32);
-            tensors.push((
-                ROPE_FACTORS.into(),
-                Tensor::from_vec(factors.collect(), [pairs], self.device())?.into(),
-            ));
+            .filter(|it| it.has_adapter());
+        if let Some(path) = layers
+            .map(Linear::path)
+            .chain(slots.map(AdapterSlot::path))
+            .next()
+        {
+            let problem = format!("{path} has an adapter, which GGUF cannot hold");
+            return Err(CoreError::invalid_config(problem));
         }
-        write_config(config, &mut metadata);
-        if let Some(kind) = file_type(&tensors) {
+        let config = &self.config;
+        describe(config, &mut metadata)
+            .map_err(|setting| CoreError::invalid_config(format!("GGUF cannot hold {setting}")))?;
+        let entries = self.parameters().into_iter().map(|each| self.entry(each));
+        let mut entries = entries.collect::<Result<Vec<_>>>()?;
+        for (name, factors) in rope_factors(config) {
+            let shape = vec![factors.len()];
+            let value = Tensor::from_vec(factors, &shape, self.device())?.into();
+            entries.push(Entry {
+                name: name.into(),
+                shape,
+                value,
+            });
+        }
+        if let Some(kind) = file_type(&entries) {
             metadata.insert("general.file_type".into(), Value::U32(kind));
         }
-        gguf::write(
-            path.as_ref(),
-            &metadata,
-            &tensors,
-            |index, bytes| match &tensors[index] {
-                (name, value) if is_rotated(name) => {
-                    interleave(&bytes, value.shape()[0], config.head_dim)
-                }
-                _ => bytes,
-            },
-        )
+        gguf::write(path.as_ref(), &metadata, &entries, |entry, bytes| {
+            if is_rotated(config.family, &entry.name) {
+                interleave(&bytes, entry.shape[0], config.head_dim)
+            } else {
+                bytes
+            }
+        })
     }
-}
 
-/// Whether `metadata` is from a file that leaves readers to count its tokens. Like llama.cpp, we
-/// then add no key for the count.
-fn omits_vocab_size(config: &LlamaConfig, metadata: &Metadata) -> bool {
-    let tokens = metadata.get("tokenizer.ggml.tokens");
-    metadata.contains_key("general.architecture")
-        && !metadata.contains_key("llama.vocab_size")
-        && tokens.and_then(Value::as_array).map(<[_]>::len) == Some(config.vocab_size)
-}
-
-/// Replaces what `metadata` says of the model's structure and of its file.
-fn write_config(config: &LlamaConfig, metadata: &mut Metadata) {
-    let omits_vocab_size = omits_vocab_size(config, metadata);
-    let stale = ["llama.", "split.", "general.alignment", "general.file_type"];
-    metadata.retain(|key, _| !stale.iter().any(|prefix| key.starts_with(prefix)));
-    metadata.insert("general.architecture".into(), Value::String("llama".into()));
-    metadata.insert("general.quantization_version".into(), Value::U32(2));
-    let mut sizes = vec![
-        ("context_length", config.context_length),
-        ("embedding_length", config.hidden_size),
-        ("feed_forward_length", config.intermediate_size),
-        ("block_count", config.layers),
-        ("attention.head_count", config.heads),
-        ("attention.head_count_kv", config.key_heads),
-        ("rope.dimension_count", config.head_dim),
-    ];
-    let mut numbers = vec![
-        ("attention.layer_norm_rms_epsilon", config.rms_norm_eps),
-        ("rope.freq_base", config.rope.theta),
-    ];
-    // The rest are written only where they are not what a reader assumes.
-    if !omits_vocab_size {
-        sizes.push(("vocab_size", config.vocab_size));
-    }
-    if config.heads * config.head_dim != config.hidden_size {
-        sizes.extend(
-            ["attention.key_length", "attention.value_length"].map(|key| (key, config.head_dim)),
+    fn entry(&self, parameter: &Parameter) -> Result<Entry> {
+        let (config, family) = (&self.config, self.config.family);
+        let (name, mut value) = (
+            gguf_name(family, parameter.name()),
+            parameter.value().clone(),
         );
+        if family.is_gemma() && name.ends_with("norm.weight") {
+            value = value.to_dense()?.add(1.0)?.into();
+        }
+        // The queries take what the scale of a Gemma's scores differs by from llama.cpp's.
+        let per_head = config.hidden_size / config.heads;
+        let ratio = config.attention_scale
+            / attention_scale(family, config.layers, per_head, config.head_dim);
+        let last_on_queries = if family == Family::Gemma3 {
+            ".attn_q_norm."
+        } else {
+            ".attn_q."
+        };
+        if ratio != 1.0 && name.contains(last_on_queries) {
+            let scaled = value.to_dense()?.cast(DType::F32)?.mul(ratio)?.into();
+            value = match value {
+                ParameterValue::Quantized(old) => {
+                    WeightFormat::Quantized(old.format()).convert(scaled)?
+                }
+                ParameterValue::Dense(_) => scaled,
+            };
+        }
+        let mut shape = value.shape();
+        if let Some(experts) = config.experts.as_ref().filter(|_| is_experts(&name)) {
+            shape = vec![experts.count, shape[0] / experts.count, shape[1]];
+        }
+        Ok(Entry { name, shape, value })
     }
-    if config.rope.magnitude != 1.0 {
-        numbers.push(("rope.scaling.attn_factor", config.rope.magnitude));
-    }
-    metadata.extend(
-        sizes
-            .into_iter()
-            .map(|(key, size)| (format!("llama.{key}"), Value::U32(size as u32))),
-    );
-    metadata.extend(
-        numbers
-            .into_iter()
-            .map(|(key, number)| (format!("llama.{key}"), Value::F32(number as f32))),
-    );
 }
 
 /// llama.cpp's label for a file, which goes by its narrowest type.
-fn file_type(tensors: &[(String, ParameterValue)]) -> Option<u32> {
+fn file_type(entries: &[Entry]) -> Option<u32> {
     use Encoding::{Dense, Quantized};
     use QuantFormat::*;
     let labels = [
@@ -136,9 +119,9 @@ fn file_type(tensors: &[(String, ParameterValue)]) -> Option<u32> {
         (Dense(DType::F32), 0),
     ];
     let is_used = |encoding: &Encoding| {
-        tensors
+        entries
             .iter()
-            .any(|(_, value)| Encoding::of(value) == *encoding)
+            .any(|entry| Encoding::of(&entry.value) == *encoding)
     };
     labels
         .iter()

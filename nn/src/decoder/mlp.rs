@@ -1,0 +1,65 @@
+//! A layer's feed-forward network.
+
+use tensorjack::{Result, Tensor};
+
+use super::config::DecoderConfig;
+use super::family::Family;
+use super::parts::{observe_if_named, projection};
+use crate::settings::Activation;
+use crate::{Builder, Linear, impl_module};
+
+#[derive(Debug)]
+pub(super) struct Mlp {
+    path: String,
+    activation_path: String,
+    dropout_path: Option<String>,
+    /// What the activation reads. It may also hold what that is multiplied by, in its second half.
+    first: Linear,
+    up: Option<Linear>,
+    output: Linear,
+    is_fused: bool,
+    activation: Activation,
+}
+impl_module!(Mlp { first, up, output });
+
+impl Mlp {
+    pub(super) fn new(builder: &Builder, config: &DecoderConfig) -> Result<Self> {
+        let (all, is_fused) = (config.family.names(), config.family == Family::Phi3);
+        let (names, width, inner) = (&all.mlp, config.hidden_size, config.intermediate_size);
+        let linear = |name, sizes| projection(builder.child(name), config, sizes, config.mlp_bias);
+        let up = names.inputs.get(1);
+        Ok(Self {
+            path: builder.path().into(),
+            activation_path: builder.child(all.activation).path().into(),
+            dropout_path: names
+                .inner_dropout
+                .map(|it| builder.child(it).path().into()),
+            first: linear(
+                names.inputs[0],
+                [width, if is_fused { 2 * inner } else { inner }],
+            )?,
+            up: up.map(|name| linear(name, [width, inner])).transpose()?,
+            output: linear(names.output, [inner, width])?,
+            is_fused,
+            activation: config.activation,
+        })
+    }
+
+    pub(super) fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let output = self.output.forward(&self.hidden(x)?)?;
+        observe_if_named(output, self.dropout_path.as_deref())?.observe(&self.path)
+    }
+
+    fn hidden(&self, x: &Tensor) -> Result<Tensor> {
+        let activate = |x: Tensor| self.activation.apply(&x)?.observe(&self.activation_path);
+        let first = self.first.forward(x)?;
+        match &self.up {
+            Some(up) => activate(first)?.mul(&up.forward(x)?),
+            None if self.is_fused => {
+                let half = first.size(-1)? / 2;
+                activate(first.narrow(-1, 0, half)?)?.mul(&first.narrow(-1, half, half)?)
+            }
+            None => activate(first),
+        }
+    }
+}
