@@ -13,6 +13,7 @@
 mod backend;
 mod commands;
 mod destination;
+mod generation;
 mod model;
 mod outcome;
 mod output;

@@ -14,7 +14,7 @@ use crate::output;
 /// `--model`, `--weights`, `--dtype` and `--threads`. Add them to a command with `#[command(flatten)]`.
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A folder, a .gguf file, or a Hugging Face name, which may pick a GGUF file as in OWNER/NAME:Q4_K_M
+    /// A folder, a .gguf file, or a Hugging Face name, as in OWNER/NAME, OWNER/NAME@REVISION or, for a GGUF file, OWNER/NAME:Q4_K_M
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: PathBuf,
     /// How to hold the weights: stored (as in the file), f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m, q6_k or nf4
@@ -37,8 +37,23 @@ fn compute_dtype(name: &str) -> Result<DType, &'static str> {
 impl ModelArgs {
     /// Finds the model on disk, downloading it if need be.
     pub fn fetch(&self) -> Result<ModelFiles> {
-        let hub = Hub::from_env().with_progress(output::downloads());
+        Ok(self.hub().fetch(&self.model)?)
+    }
+
+    /// The same, for a command that also takes a BERT or a ResNet.
+    pub fn fetch_any(&self) -> Result<ModelFiles> {
+        let hub = self.hub().with_check(|folder| {
+            let files = ModelFiles::open(folder)?;
+            match files.model_type()?.as_deref() {
+                Some("bert" | "resnet") => Ok(()),
+                _ => files.check_config(),
+            }
+        });
         Ok(hub.fetch(&self.model)?)
+    }
+
+    fn hub(&self) -> Hub {
+        Hub::from_env().with_progress(output::downloads())
     }
 
     /// Applies `--threads`. [`load`](Self::load) does so itself.

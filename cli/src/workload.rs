@@ -22,7 +22,7 @@ pub struct WorkloadArgs {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 struct InputArgs {
-    /// The text to give a Llama or a BERT
+    /// The text to give a language model or a BERT
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// The JPEG or PNG to give a ResNet
@@ -32,7 +32,7 @@ struct InputArgs {
 
 impl WorkloadArgs {
     pub fn load(&self, activations: Activations, device: &Device) -> Result<Workload> {
-        let files = self.model.fetch()?;
+        let files = self.model.fetch_any()?;
         let (path, weights) = (files.path(), self.model.weights);
         self.model.set_threads()?;
         let (input, model) = match files.model_type()?.as_deref() {
@@ -60,24 +60,21 @@ impl WorkloadArgs {
                 let ids = self.encode(&files, device)?;
                 (ids, Model::Bert(Bert::load(path, options, device)?.into()))
             }
-            None | Some("llama" | "mistral") => {
+            _ => {
+                files.check_config()?;
                 let ids = self.encode(&files, device)?;
                 (
                     ids,
                     Model::Decoder(self.model.load(&files, activations, device)?),
                 )
             }
-            Some(other) => bail!(
-                "{}: model_type is {other:?}; expected llama, mistral, bert or resnet",
-                path.join("config.json").display()
-            ),
         };
         Ok(Workload { model, input })
     }
 
     /// The image and the model's own files, which no output may replace.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
-        let model = self.model.fetch()?;
+        let model = self.model.fetch_any()?;
         let mut files = model.files();
         files.extend(self.input.image.clone());
         Ok(files)

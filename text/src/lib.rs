@@ -16,13 +16,12 @@ mod hub;
 mod ids;
 mod model_files;
 mod perplexity;
-mod sampling;
 mod throughput;
 mod tokenizer;
 
 pub use error::{Error, Result};
 pub use finetune::{Dataset, Finetune, FinetuneOptions, Step};
-pub use generate::{Generation, Generator, Token};
+pub use generate::{Batch, Generation, Generator, Token};
 #[cfg(feature = "hub")]
 pub use hub::{Download, Hub};
 pub use model_files::ModelFiles;

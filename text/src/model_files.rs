@@ -6,7 +6,7 @@ use anyhow::Context;
 use serde_json::Value;
 use tensorjack::Device;
 use tensorjack_files::read_json;
-use tensorjack_nn::{CausalLm, Llama, WeightOptions, gguf};
+use tensorjack_nn::{CausalLm, Decoder, DecoderConfig, WeightOptions, gguf};
 
 use crate::error::{Result, ensure};
 use crate::tokenizer::Tokenizer;
@@ -37,7 +37,17 @@ impl ModelFiles {
 
     /// Loads the language model.
     pub fn load(&self, options: WeightOptions, device: &Device) -> Result<Box<dyn CausalLm>> {
-        Ok(Box::new(Llama::load(&self.path, options, device)?))
+        Ok(Box::new(Decoder::load(&self.path, options, device)?))
+    }
+
+    /// Fails as [`load`](Self::load) would for the settings in a folder's `config.json`. It needs no weights.
+    pub fn check_config(&self) -> Result<()> {
+        if self.path.is_dir() {
+            let path = self.path.join("config.json");
+            DecoderConfig::from_json(&read_json::<Value>(&path)?.to_string())
+                .with_context(|| path.display().to_string())?;
+        }
+        Ok(())
     }
 
     /// Reads the tokenizer.
@@ -51,7 +61,7 @@ impl ModelFiles {
 
     /// Writes the language model and its tokenizer as one GGUF file, with the weights as `options` say.
     pub fn save_gguf(&self, out: &Path, options: WeightOptions, device: &Device) -> Result<()> {
-        let model = Llama::load(&self.path, options, device)?;
+        let model = Decoder::load(&self.path, options, device)?;
         let metadata = if self.path.is_dir() {
             self.tokenizer()?.to_gguf(model.config().vocab_size())?
         } else {
@@ -84,8 +94,15 @@ impl ModelFiles {
             return gguf::part_paths(&self.path);
         };
         let is_the_models = |name: &str| {
-            let is_shard = name.starts_with("model-") && name.contains("-of-");
-            let starts = ["model.safetensors", "tokenizer.json", "chat_template."];
+            let is_shard = name.contains("model-") && name.contains("-of-");
+            let starts = [
+                "model.safetensors",
+                "pytorch_model.bin",
+                "tokenizer.json",
+                "chat_template.",
+                "special_tokens_map.json",
+                "added_tokens.json",
+            ];
             is_shard
                 || name.ends_with("config.json")
                 || starts.iter().any(|it| name.starts_with(it))

@@ -66,7 +66,7 @@ impl Perplexity {
 /// A model that expects a token at the start of a text gets it at the start of every window.
 fn windows(text: &str, tokenizer: &Tokenizer, context: usize) -> Result<Vec<Vec<u32>>> {
     let begin = tokenizer.added_begin_token()?;
-    let ids = tokenizer.encode_long(text)?;
+    let ids = tokenizer.encode(text, false)?;
     let windows = ids
         .chunks(context - begin.iter().len())
         .map(|ids| [begin.as_slice(), ids].concat());

@@ -24,17 +24,18 @@ pub struct Throughput {
 
 impl Throughput {
     /// Times one pass over `prompt_tokens`, and `new_tokens` steps of one token, and gives the two
-    /// in that order. Each starts from a cache of `depth` tokens.
+    /// in that order. Each starts from a cache of `depth` tokens. Each step decodes a `batch` of texts.
     pub fn measure(
         model: &dyn CausalLm,
         prompt_tokens: usize,
         new_tokens: usize,
         depth: usize,
+        batch: usize,
     ) -> Result<(Self, Self)> {
         let longest = prompt_tokens.max(new_tokens).saturating_add(depth);
         let (context, vocabulary) = (model.context_length(), model.vocab_size().max(1));
         ensure!(
-            prompt_tokens.min(new_tokens) > 0,
+            prompt_tokens.min(new_tokens).min(batch) > 0,
             "there are no tokens to time"
         );
         ensure!(
@@ -44,39 +45,50 @@ impl Throughput {
         let tokens: Vec<u32> = (0..longest)
             .map(|index| ((100 + 37 * index) % vocabulary) as u32)
             .collect();
-        let ((past, tokens), mut cache) = (tokens.split_at(depth), KvCache::with_capacity(longest));
-        if !past.is_empty() {
-            model.next_logits(&upload_ids(past, model)?, &mut cache)?;
-        }
-        let prefill = median(model, &mut cache, &tokens[..prompt_tokens], prompt_tokens)?;
+        let (past, tokens) = tokens.split_at(depth);
+        let prefill = median(model, past, &tokens[..prompt_tokens], [1, prompt_tokens])?;
         Ok((
             prefill,
-            median(model, &mut cache, &tokens[..new_tokens], 1)?,
+            median(model, past, &tokens[..new_tokens], [batch, 1])?,
         ))
     }
 }
 
-/// Feeds `tokens`, `step` at a time, and leaves `cache` at its length.
+/// Feeds `tokens` after `past`, in steps of `[texts, positions]`.
 fn median(
     model: &dyn CausalLm,
-    cache: &mut KvCache,
+    past: &[u32],
     tokens: &[u32],
-    step: usize,
+    [texts, step]: [usize; 2],
 ) -> Result<Throughput> {
-    let depth = cache.len();
+    let mut caches = vec![KvCache::with_capacity(past.len() + tokens.len()); texts];
+    let (count, vocabulary) = ((texts * tokens.len()) as f64, model.vocab_size() as u32);
     let mut run = || -> Result<_> {
+        for cache in &mut caches {
+            cache.truncate(if cache.can_truncate(past.len()) {
+                past.len()
+            } else {
+                0
+            });
+            if cache.len() < past.len() {
+                model.next_logits(&upload_ids(past, model)?, cache)?;
+            }
+        }
+        model.device().synchronize()?;
+        let mut caches: Vec<_> = caches.iter_mut().collect();
         let (before, start) = (model.device().counters(), Instant::now());
         for ids in tokens.chunks(step) {
-            model
-                .next_logits(&upload_ids(ids, model)?, cache)?
-                .argmax(-1, false)?
-                .item::<u32>()?;
+            // The texts differ, so that a mixture takes other experts for each.
+            let rows = (0..texts as u32)
+                .flat_map(|text| ids.iter().map(move |id| (id + text) % vocabulary));
+            let ids = upload_ids(&rows.collect::<Vec<_>>(), model)?.reshape([texts, step])?;
+            let logits = model.next_logits_batch(&ids, &mut caches)?;
+            logits.argmax(-1, false)?.to_vec::<u32>()?;
         }
         let (seconds, after) = (start.elapsed().as_secs_f64(), model.device().counters());
-        cache.truncate(depth);
         Ok(Throughput {
-            tokens_per_second: tokens.len() as f64 / seconds,
-            launches_per_token: (after.launches - before.launches) as f64 / tokens.len() as f64,
+            tokens_per_second: count / seconds,
+            launches_per_token: (after.launches - before.launches) as f64 / count,
             tensor_core_share: tensor_core_share(&after.variants_since(&before)),
         })
     };

@@ -22,7 +22,7 @@ pub struct Args {
         value_name = "TEXT",
         num_args = 0..=1,
         default_missing_value = "",
-        conflicts_with_all = ["model", "weights", "dtype", "prompt_tokens", "new_tokens", "depth", "exact_activations"]
+        conflicts_with_all = ["model", "weights", "dtype", "prompt_tokens", "new_tokens", "depth", "batch", "exact_activations"]
     )]
     ops: Option<String>,
     /// Time one pass over this many tokens, with logits for the last only
@@ -34,6 +34,9 @@ pub struct Args {
     /// Start prefill and decode each from a cache of this many tokens
     #[arg(long, value_name = "N", default_value = "0")]
     depth: usize,
+    /// Decode this many texts at once, and count the tokens of all
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    batch: u16,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -56,7 +59,13 @@ pub fn run(args: Args) -> Result<Outcome> {
         .model
         .load(&args.model.fetch()?, args.activations.get(), &device)?;
     let (prompt_tokens, new_tokens) = (args.prompt_tokens.get(), args.new_tokens.get());
-    let (prefill, decode) = Throughput::measure(&model, prompt_tokens, new_tokens, args.depth)?;
+    let (prefill, decode) = Throughput::measure(
+        &model,
+        prompt_tokens,
+        new_tokens,
+        args.depth,
+        args.batch.into(),
+    )?;
     if args.json {
         let mut report = json!({
             "backend": device.info().backend(),

@@ -1,12 +1,13 @@
 //! `tensorjack finetune`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use serde_json::json;
 use tensorjack::op::Activations;
-use tensorjack_nn::{LoraConfig, load_lora};
+use tensorjack_nn::{Linear, LoraConfig, Module, load_lora};
 use tensorjack_text::{Dataset, Finetune, FinetuneOptions};
 
 use crate::backend::BackendArg;
@@ -14,16 +15,8 @@ use crate::model::ModelArgs;
 use crate::outcome::Outcome;
 use crate::output;
 
-/// What `--targets all-linear` stands for. As in PEFT, the output layer is left out.
-const ALL_LINEAR: [&str; 7] = [
-    "q_proj",
-    "k_proj",
-    "v_proj",
-    "o_proj",
-    "gate_proj",
-    "up_proj",
-    "down_proj",
-];
+/// As in PEFT, the projections of the queries and of the values, under each of their names.
+const USUAL_TARGETS: [&str; 4] = ["q_proj", "v_proj", "qkv_proj", "c_attn"];
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -73,12 +66,7 @@ pub struct Args {
     #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = amount)]
     dropout: f64,
     /// The layers to adapt, or all-linear
-    #[arg(
-        long,
-        value_name = "NAMES",
-        value_delimiter = ',',
-        default_value = "q_proj,v_proj"
-    )]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     targets: Vec<String>,
     /// Start from this PEFT adapter, and not from a new one
     #[arg(long, value_name = "DIR", conflicts_with_all = ["rank", "alpha", "dropout", "targets"])]
@@ -118,11 +106,21 @@ fn amount(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Args {
-    fn lora(&self) -> LoraConfig {
-        let targets = self.targets.iter().flat_map(|target| match target.trim() {
-            "all-linear" => ALL_LINEAR.to_vec(),
-            name => vec![name],
-        });
+    /// `--targets`, or those that this model has of the usual ones.
+    fn targets(&self, model: &impl Module) -> Vec<String> {
+        let mut usual = layer_names(model);
+        usual.retain(|name| self.targets.is_empty() && USUAL_TARGETS.contains(&&**name));
+        [usual, self.targets.clone()].concat()
+    }
+
+    fn lora(&self, model: &impl Module) -> LoraConfig {
+        let targets = self
+            .targets(model)
+            .into_iter()
+            .flat_map(|target| match target.trim() {
+                "all-linear" => layer_names(model),
+                name => vec![name.into()],
+            });
         LoraConfig::new(self.rank)
             .with_alpha(self.alpha.unwrap_or(2.0 * self.rank as f64))
             .with_dropout(self.dropout)
@@ -153,7 +151,6 @@ impl Args {
             ("rank", json!(self.rank)),
             ("alpha", json!(self.alpha)),
             ("dropout", json!(self.dropout)),
-            ("targets", json!(self.targets.join(","))),
             ("adapter", json!(self.adapter.is_some())),
         ];
         options.other_settings = settings.map(|(flag, value)| (flag.into(), value)).into();
@@ -161,16 +158,31 @@ impl Args {
     }
 }
 
+/// The last names of the linear layers. As in PEFT's `all-linear`, the output layer is left out.
+fn layer_names(model: &impl Module) -> Vec<String> {
+    let layers = model.find::<Linear>().into_iter();
+    let names: BTreeSet<_> = layers
+        .filter_map(|it| it.path().rsplit('.').next())
+        .collect();
+    names
+        .into_iter()
+        .filter(|&it| it != "lm_head")
+        .map(Into::into)
+        .collect()
+}
+
 pub fn run(args: Args) -> Result<Outcome> {
-    let (data, options) = (Dataset::read(&args.data)?, args.options());
+    let (data, mut options) = (Dataset::read(&args.data)?, args.options());
     options.check()?;
     let device = args.backend.open()?;
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
     let mut model = args.model.load(&files, Activations::Exact, &device)?;
+    let targets = json!(args.targets(&model).join(","));
+    options.other_settings.insert("targets".into(), targets);
     match &args.adapter {
         Some(folder) => load_lora(&mut model, folder)?,
-        None => args.lora().attach(&mut model, args.seed)?,
+        None => args.lora(&model).attach(&mut model, args.seed)?,
     }
     let finetune = Finetune::new(&mut model, &tokenizer, &data, options)?;
     let (done, steps, out) = (

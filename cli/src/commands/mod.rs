@@ -1,6 +1,7 @@
 //! The subcommands, one in each file.
 
 mod bench;
+mod chat;
 mod completions;
 mod conform;
 mod devices;
@@ -28,6 +29,8 @@ pub enum Command {
     Replay(replay::Args),
     /// Continue a text, or answer a message, with a language model
     Generate(generate::Args),
+    /// Hold a conversation with a language model, a line of stdin a turn
+    Chat(chat::Args),
     /// Time a language model's prefill and decode
     Bench(bench::Args),
     /// Save a model's activations
@@ -55,6 +58,7 @@ impl Command {
             Self::Conform(args) => conform::run(args),
             Self::Replay(args) => replay::run(args),
             Self::Generate(args) => generate::run(args),
+            Self::Chat(args) => chat::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Observe(args) => observe::run(args),
             Self::Diff(args) => diff::run(args),

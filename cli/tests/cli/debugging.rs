@@ -278,8 +278,8 @@ fn observe_refuses_bad_input_and_spares_the_model() {
     ] {
         observe(resnet_with(&json!({key: value})).path(), &with_image, &out).assert_refused(key);
     }
-    llama.set("config.json", "model_type", json!("gpt2"));
-    observe(llama.path(), &prompt, &out).assert_refused("gpt2");
+    llama.set("config.json", "model_type", json!("mamba"));
+    observe(llama.path(), &prompt, &out).assert_refused("mamba");
     assert!(!out.exists());
 }
 

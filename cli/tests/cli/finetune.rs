@@ -268,3 +268,106 @@ fn a_bad_line_is_reported_with_its_number() {
     finetune(&model, ("data.txt", " \n"), "out", "").assert_refused("is empty");
     assert!(!model.file("out").exists());
 }
+
+#[test]
+fn chats_are_learned_as_their_authors_meant() {
+    let model = TinyModel::new();
+    let template = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role[0] }}:{{ m.content or m.tool_calls[0] }}</s>\
+        {% endfor %}{% if add_generation_prompt %}a:{% endif %}";
+    model.set("tokenizer_config.json", "chat_template", template.into());
+    let turns = r#"{"role": "human", "content": "x"}, {"role": "Assistant ", "content": null, "tool_calls": ["f"]},
+        {"role": "assistant", "content": "no", "weight": 0}, {"role": "gpt", "content": "yes", "weight": 1}"#;
+    let record = format!(
+        "\u{feff}{{\"tools\": [{{\"b\": 1, \"a\": 2}}], \"messages\": [{}]}}\n",
+        turns.replace('\n', "")
+    );
+    let parts = [
+        (r#"[{"b": 1, "a": 2}]u:x</s>a:"#, false),
+        ("f</s>", true),
+        ("a:no</s>a:", false),
+        ("yes</s>", true),
+    ];
+    let expected = base_losses(&model, &parts);
+    let train = |data: &str| finetune(&model, ("data.jsonl", data), "out", "--overwrite --steps 1");
+    let loss = losses(&train(&record.repeat(2)).json())[0];
+    assert!((loss - expected.iter().sum::<f64>() / 6.0).abs() < 1e-5);
+    assert_stops(
+        train(&record.replace(": 1}", ": 0.5}")),
+        "message 4: `weight` is 0.5",
+    );
+    let log = train(&record.replace("gpt", "asistant"))
+        .output()
+        .unwrap()
+        .stderr;
+    assert!(String::from_utf8_lossy(&log).contains("\"asistant\" is unknown"));
+}
+
+#[test]
+fn a_chat_of_many_turns_is_not_laid_out_again_for_each() {
+    let model = TinyModel::new();
+    let pair = [("user", "x"), ("assistant", "y")]
+        .map(|(role, content)| json!({"role": role, "content": content}));
+    let train = |number: &str, answers: usize| {
+        let turns = format!(
+            "{{% for m in messages %}}{number}{{{{ m.role[0] }}}}:{{{{ m.content }}}}</s>{{% endfor %}}"
+        );
+        let template = turns + "{% if add_generation_prompt %}a:{% endif %}";
+        model.set("tokenizer_config.json", "chat_template", template.into());
+        let record = json!({"messages": Vec::from_iter(pair.iter().cycle().take(2 * answers))});
+        finetune(
+            &model,
+            ("data.jsonl", &record.to_string()),
+            "out",
+            "--overwrite --steps 1 --no-shuffle --context 31",
+        )
+    };
+    let expected = base_losses(&model, &[("u:x</s>a:", false), ("y</s>", true)].repeat(4));
+    assert!((losses(&train("", 1000).json())[0] - expected.iter().sum::<f64>() / 8.0).abs() < 1e-5);
+    assert_stops(
+        train("{{ loop.index if m.role == 'user' }}", 140),
+        "limited to 128 answers",
+    );
+}
+
+#[test]
+fn another_matrix_another_first_adapter_or_a_second_run_is_refused() {
+    use tensorjack_nn::Module;
+    let mut model = TinyModel::new();
+    let from = |model: &TinyModel, first: &str, out: &str, flags: &str| {
+        let mut command = on_text(model, out, flags);
+        command.arg("--adapter").arg(model.file(first));
+        command
+    };
+    on_text(&model, "a", "--steps 1").json();
+    on_text(&model, "b", "--steps 1 --seed 1").json();
+    from(&model, "a", "c", "--steps 1").json();
+    assert_stops(
+        from(&model, "b", "c", "--steps 2 --resume"),
+        "another --adapter",
+    );
+    from(&model, "a", "c", "--steps 2 --resume").json();
+    from(&model, "b", "b", "--steps 1 --overwrite").json();
+    from(&model, "b", "b", "--steps 2 --resume").json();
+
+    let mut first = on_text(&model, "d", "--steps 99999 --save-every 99999")
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(first.stderr.as_mut().unwrap())
+        .read_line(&mut String::new())
+        .unwrap();
+    let second = on_text(&model, "d", "--steps 1").output().unwrap();
+    first.kill().and_then(|()| first.wait()).unwrap();
+    assert!(String::from_utf8_lossy(&second.stderr).contains("another run is using"));
+
+    let matrix = model
+        .llama
+        .parameter_mut("model.layers.1.mlp.up_proj.weight")
+        .unwrap();
+    matrix.tensor_mut().unwrap().mul_assign(1.001).unwrap();
+    model.llama.save(&model.file("model.safetensors")).unwrap();
+    assert_stops(
+        on_text(&model, "a", "--steps 2 --resume"),
+        "another --model",
+    );
+}

@@ -230,3 +230,113 @@ fn an_optional_file_that_is_a_broken_link_is_named() {
         model.command(&GENERATE).assert_refused(file);
     }
 }
+
+fn json_lines(command: &mut std::process::Command) -> Vec<serde_json::Value> {
+    let text = command.arg("--json").text();
+    text.lines()
+        .map(|it| serde_json::from_str(it).unwrap())
+        .collect()
+}
+
+#[test]
+fn a_batch_gives_each_prompt_the_tokens_that_it_gets_alone() {
+    let model = TinyModel::new();
+    // The second runs out of context before the others end.
+    let prompts = ["the", &"x".repeat(CONTEXT - 4), "- the é 12"];
+    for flags in [
+        "",
+        "--temperature 1 --seed 3 --top-k 9 --repetition-penalty 1.5",
+    ] {
+        let run = |prompts: &[&str]| {
+            let mut command = model.command(&["generate", "--max-tokens", "12"]);
+            command.args(prompts.iter().flat_map(|it| ["--prompt", it]));
+            let results = json_lines(command.args(flags.split_whitespace()));
+            Vec::from_iter(
+                results
+                    .iter()
+                    .map(|it| (ids(&it["tokens"]), it["text"].clone())),
+            )
+        };
+        let together = run(&prompts);
+        assert_eq!(together, prompts.map(|it| run(&[it])).concat());
+        assert!(together[1].0.len() <= 5 && together[2].0.len() == 12);
+    }
+    model
+        .command(&GENERATE)
+        .args(["--prompt", ""])
+        .assert_refused("prompt 2: the prompt is empty");
+}
+
+#[test]
+fn each_flag_of_sampling_takes_effect() {
+    let model = TinyModel::new();
+    let run = |flags: &str| {
+        model
+            .command(&GENERATE)
+            .args(flags.split_whitespace())
+            .json()
+    };
+    let greedy = run("");
+    for narrowest in ["--top-k 1", "--top-p 0", "--min-p 1"] {
+        assert_eq!(
+            run(&format!("--temperature 5 {narrowest}")),
+            greedy,
+            "{narrowest}"
+        );
+    }
+    let distinct = |result: &serde_json::Value| {
+        std::collections::BTreeSet::from_iter(ids(&result["tokens"])).len()
+    };
+    assert!(distinct(&greedy) < 40 && distinct(&run("--repetition-penalty 1000")) == 40);
+
+    let text = greedy["text"].as_str().unwrap();
+    let stop: String = text.chars().skip(5).take(3).collect();
+    let stopped = model
+        .command(&GENERATE)
+        .args(["--stop", "never", "--stop", &stop])
+        .json();
+    assert_eq!(stopped["text"], text[..text.find(&stop).unwrap()]);
+    assert!(ids(&stopped["tokens"]).len() < 20);
+}
+
+#[test]
+fn chat_keeps_the_conversation() {
+    let model = TinyModel::new();
+    let template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:";
+    model.set("tokenizer_config.json", "chat_template", template.into());
+    fs::write(model.file("stdin"), "\u{feff}one\r\n\r\ntwo").unwrap();
+    let mut chat = model.command(&["chat", "--system", "be", "--max-tokens", "4"]);
+    let replies = json_lines(chat.stdin(fs::File::open(model.file("stdin")).unwrap()));
+    let first = replies[0]["text"].as_str().unwrap();
+    let whole = format!("s:be</s>u:one</s>a:{first}</s>u:two</s>a:");
+    let alone = model
+        .command(&["generate", "--max-tokens", "4", "--prompt", &whole])
+        .json();
+    assert_eq!(replies.len(), 2);
+    for key in ["prompt_tokens", "tokens"] {
+        assert_eq!(replies[1][key], alone[key]);
+    }
+}
+
+#[test]
+fn a_prompt_is_read_in_pieces_from_where_it_leaves_the_last() {
+    let model = TinyModel::new();
+    model.set("config.json", "max_position_embeddings", json!(2000));
+    let files = tensorjack_text::ModelFiles::open(model.path()).unwrap();
+    let (llama, tokenizer) = (
+        files
+            .load(Default::default(), model.llama.device())
+            .unwrap(),
+        files.tokenizer().unwrap(),
+    );
+    let (sender, reports) = std::sync::mpsc::channel();
+    let generator = tensorjack_text::Generator::new(&llama, &tokenizer);
+    let mut generator = generator.with_progress(|done, _| sender.send(done).unwrap());
+    for prompt in ["x".repeat(1100), "x".repeat(1090) + "yz"] {
+        generator.complete(&prompt).unwrap();
+    }
+    assert_eq!(
+        Vec::from_iter(reports.try_iter()),
+        [0, 512, 1024, 1100, 1090, 1092]
+    );
+}

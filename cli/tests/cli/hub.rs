@@ -353,3 +353,80 @@ fn a_second_process_waits_for_the_file_that_the_first_is_fetching() {
     assert!(second.wait().unwrap().success());
     assert_eq!(requests.try_iter().count(), 0);
 }
+
+/// Serves `model`, and tells the first line of each request.
+fn serve_and_tell(model: &TinyModel) -> (String, mpsc::Receiver<String>) {
+    let (sender, requests) = mpsc::channel();
+    let tell = move |it: &mut Exchange| sender.send(it.request[0].clone()).unwrap();
+    (serve_with(model.path().into(), tell), requests)
+}
+
+#[test]
+fn a_cache_that_another_client_filled_in_part_is_completed_once() {
+    let (model, cache) = (TinyModel::new(), TempDir::new().unwrap());
+    let repository = cache.path().join("models--someone--tiny");
+    let snapshot = repository.join("snapshots").join(COMMIT);
+    fs::create_dir_all(&snapshot)
+        .and_then(|()| fs::create_dir(repository.join("refs")))
+        .unwrap();
+    fs::write(repository.join("refs/main"), COMMIT).unwrap();
+    for file in ["config.json", "tokenizer.json", WEIGHTS] {
+        fs::copy(model.file(file), snapshot.join(file)).unwrap();
+    }
+    let (address, requests) = serve_and_tell(&model);
+    let by_name = |offline| from_hub("someone/tiny", &address, &cache, offline);
+    let log = by_name("1").output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&log).contains("if someone/tiny has a tokenizer_config.json"));
+    assert_eq!(
+        by_name("0").arg("--chat").json(),
+        model.command(&GENERATE).arg("--chat").json()
+    );
+    assert!(requests.try_iter().all(|it| it.contains(COMMIT)));
+    by_name("0").json();
+    assert_eq!(requests.try_iter().count(), 0);
+}
+
+#[test]
+fn names_and_variables_mean_what_they_do_to_huggingface_hub() {
+    let (model, home) = (TinyModel::new(), TempDir::new().unwrap());
+    let (address, requests) = serve_and_tell(&model);
+    let by_name = |name: &str| {
+        let mut command = from_hub(name, &address, &home, "");
+        command
+            .env_remove("HF_HUB_CACHE")
+            .env("HOME", home.path())
+            .env("HF_HOME", "~/hf");
+        command
+    };
+    by_name("tiny@refs/pr/1").json();
+    assert!(
+        requests
+            .recv()
+            .unwrap()
+            .starts_with("HEAD /tiny/resolve/refs%2Fpr%2F1/config.json")
+    );
+    assert!(
+        home.path()
+            .join("hf/hub/models--tiny/refs/refs/pr/1")
+            .exists()
+    );
+    for name in ["tiny@refs/pr/1", &format!("tiny@{COMMIT}")] {
+        by_name(name).env("TRANSFORMERS_OFFLINE", "1").json();
+    }
+    by_name("tiny")
+        .env("TRANSFORMERS_OFFLINE", "1")
+        .assert_refused("TRANSFORMERS_OFFLINE is set");
+    by_name("tiny@../up").assert_refused("does not exist");
+}
+
+#[test]
+fn a_config_that_cannot_run_is_refused_before_anything_else_is_fetched() {
+    let (model, cache) = (TinyModel::new(), TempDir::new().unwrap());
+    model.set("config.json", "model_type", json!("mamba"));
+    let (address, requests) = serve_and_tell(&model);
+    let output = from_hub("someone/tiny", &address, &cache, "0")
+        .output()
+        .unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("model_type is \"mamba\""));
+    assert!(requests.try_iter().all(|it| it.contains("/config.json")));
+}

@@ -3,10 +3,12 @@
 
 mod conform;
 mod debugging;
+mod families;
 mod finetune;
 mod generate;
 mod hub;
 mod perplexity;
 mod quantize;
 mod support;
+mod tokenizer;
 mod usage;

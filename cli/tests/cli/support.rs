@@ -21,6 +21,7 @@ pub fn tensorjack(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command 
         "RUST_AI_FORCE_CPU",
         "RUST_AI_CUDA_DEVICE",
         "RUST_LOG",
+        "TRANSFORMERS_OFFLINE",
         "HF_TOKEN",
         "HF_TOKEN_PATH",
     ] {

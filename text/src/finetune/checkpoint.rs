@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tensorjack_nn::{CausalLm, Checkpoint, Optimizer, save_safetensors};
 
+use super::sketch::Sketch;
+
 pub const FILE: &str = "checkpoint.safetensors";
 
 const VERSION: u64 = 1;
@@ -21,6 +23,9 @@ pub struct Progress {
     version: u64,
     /// Whatever changes the result, by name.
     settings: BTreeMap<String, Value>,
+    /// Of the frozen matrices, and of the adapter before training. The first release has neither.
+    base: Option<Sketch>,
+    start: Option<Sketch>,
     /// How many examples have been used.
     pub position: u64,
     /// One for each step taken.
@@ -28,10 +33,12 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(settings: BTreeMap<String, Value>) -> Self {
+    pub fn new(settings: BTreeMap<String, Value>, base: Sketch, start: Sketch) -> Self {
         Self {
             version: VERSION,
             settings,
+            base: Some(base),
+            start: Some(start),
             position: 0,
             losses: Vec::new(),
         }
@@ -64,11 +71,11 @@ impl Progress {
 
     /// Takes up the run in the file, which must have had the same settings. Errors put `prefix`
     /// before their names.
-    pub fn resume(
+    pub fn resume<M: CausalLm>(
         &mut self,
         path: &Path,
         prefix: &str,
-        model: &mut dyn CausalLm,
+        model: &mut M,
         optimizer: &mut impl Optimizer,
     ) -> Result<()> {
         let checkpoint = Checkpoint::open(path)?;
@@ -96,6 +103,16 @@ impl Progress {
             }
         }
 
+        let differ = |then: &Option<Sketch>, now: &Option<Sketch>| {
+            then.as_ref()
+                .zip(now.as_ref())
+                .is_some_and(|(then, now)| !then.is_near(now))
+        };
+        ensure!(
+            !differ(&saved.base, &self.base),
+            "its run had another {prefix}model"
+        );
+
         let (device, mut state) = (model.device().clone(), BTreeMap::new());
         for parameter in model
             .parameters_mut()
@@ -109,6 +126,12 @@ impl Progress {
             ensure!(has_state, "it has no optimizer state for {name}");
             parameter.assign(checkpoint.tensor(name, &device)?)?;
         }
+        // A run that saves over the adapter that it began with finds its own there.
+        ensure!(
+            !differ(&saved.start, &self.start)
+                || !differ(&Some(Sketch::of_adapter(model)?), &self.start),
+            "its run had another {prefix}adapter"
+        );
         for name in checkpoint.names() {
             if let Some(key) = name.strip_prefix(OPTIMIZER) {
                 state.insert(key.into(), checkpoint.tensor(name, &device)?);

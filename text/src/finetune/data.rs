@@ -39,7 +39,7 @@ impl Data {
         let text = tensorjack_files::read_text(path)?;
         let lines = (1..)
             .zip(text.split('\n'))
-            .filter(|(_, line)| !line.trim().is_empty());
+            .filter(|(_, line)| !line.trim_start_matches('\u{feff}').trim().is_empty());
         let (_, first) = lines
             .clone()
             .next()
@@ -71,7 +71,7 @@ impl Data {
         match self {
             Self::Text(text) => {
                 let begin = tokenizer.added_begin_token()?;
-                let ids = tokenizer.encode_long(text)?;
+                let ids = tokenizer.encode(text, false)?;
                 // As in `perplexity`, every window starts as the model expects a text to.
                 for window in ids.chunks(context + 1 - begin.iter().len()) {
                     examples.extend(
@@ -87,7 +87,11 @@ impl Data {
             }
             Self::Records(records) => {
                 let (mut long_lines, mut empty_lines) = (Vec::new(), Vec::new());
+                let mut odd_roles = Vec::new();
                 for (number, record) in records {
+                    if let Record::Chat(chat) = record {
+                        odd_roles.extend(chat.unknown_role().map(|role| (role, *number)));
+                    }
                     // Data sets that were cut at line breaks are full of these.
                     if matches!(record, Record::Text(text) if text.is_empty()) {
                         empty_lines.push(*number);
@@ -112,6 +116,15 @@ impl Data {
                     "{}: every `text` is empty",
                     path.display()
                 );
+                if let Some((role, _)) = odd_roles.first() {
+                    let lines: Vec<_> = odd_roles.iter().map(|&(_, line)| line).collect();
+                    warn_of(
+                        &format!(
+                            "records with turns that are not learned, since a role such as {role:?} is unknown"
+                        ),
+                        &lines,
+                    );
+                }
                 warn_of("records with an empty `text` are skipped", &empty_lines);
                 warn_of(
                     "records longer than the context are cut into pieces",

@@ -78,3 +78,12 @@ impl Batch {
         self.targets.iter().flatten().count()
     }
 }
+
+/// Where a text's tokens leave those of its beginning. A token may span the boundary.
+pub fn shared_len(whole: &[u32], beginning: &[u32]) -> usize {
+    whole
+        .iter()
+        .zip(beginning)
+        .take_while(|(a, b)| a == b)
+        .count()
+}

@@ -1,20 +1,24 @@
 //! Training a LoRA adapter.
 
+mod chat;
 mod checkpoint;
 mod data;
 mod example;
 mod options;
 mod record;
+mod sketch;
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use checkpoint::{Progress, fingerprint};
 pub use data::Dataset;
 use example::{Batch, Example};
 pub use options::FinetuneOptions;
 use serde_json::Value;
+use sketch::Sketch;
 use tensorjack_nn::{AdamW, Batcher, CausalLm, Gradients, LayerNorm, Module, Optimizer, RmsNorm};
 use tensorjack_nn::{eval_mode, save_lora, train_mode};
 
@@ -45,6 +49,8 @@ pub struct Finetune<'a, M> {
     progress: Progress,
     /// The step of this run's checkpoint on disk.
     saved_step: Option<usize>,
+    /// Keeps other runs out of the folder.
+    _lock: File,
 }
 
 impl<'a, M: CausalLm> Finetune<'a, M> {
@@ -80,13 +86,23 @@ impl<'a, M: CausalLm> Finetune<'a, M> {
         fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
         // Better to learn this now than at the first checkpoint.
         tempfile::tempfile_in(out).with_context(|| format!("cannot write to {}", out.display()))?;
+        let lock = lock(out)?;
+        // Another run may have ended there meanwhile.
+        options.check()?;
+        eval_mode(model);
+        let progress = Progress::new(
+            settings,
+            Sketch::of_base(model)?,
+            Sketch::of_adapter(model)?,
+        );
         let mut run = Self {
             model,
             examples,
             optimizer: AdamW::new().with_weight_decay(options.weight_decay),
             options,
-            progress: Progress::new(settings),
+            progress,
             saved_step: None,
+            _lock: lock,
         };
         if run.options.resume && checkpoint.exists() {
             run.resume()
@@ -223,6 +239,27 @@ impl<'a, M: CausalLm> Finetune<'a, M> {
         );
         Ok(())
     }
+}
+
+fn lock(folder: &Path) -> Result<File> {
+    // Only Unix locks a folder itself, which leaves no file behind.
+    let file = if cfg!(unix) {
+        File::open(folder)
+    } else {
+        File::create(folder.join(".lock"))
+    };
+    let file = file.with_context(|| format!("cannot open {}", folder.display()))?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => bail!("another run is using {}", folder.display()),
+        Err(TryLockError::Error(error)) => {
+            tracing::warn!(
+                "cannot keep other runs out of {}: {error}",
+                folder.display()
+            );
+        }
+    }
+    Ok(file)
 }
 
 /// The norms' weights tell models apart, are small, and are the same in every format and at every path.

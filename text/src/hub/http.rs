@@ -41,6 +41,16 @@ impl std::fmt::Display for Refused {
 
 impl std::error::Error for Refused {}
 
+/// No answer from this endpoint.
+#[derive(Debug)]
+pub(super) struct Unreachable(String);
+
+impl std::fmt::Display for Unreachable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "no answer from {}", self.0)
+    }
+}
+
 pub(super) struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
@@ -72,7 +82,7 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// `None` if there is no such file. Like the others, `path` follows the endpoint.
+    /// `None` if there is no such file. Like the others, `path` follows the endpoint, and is escaped.
     pub(super) fn metadata(&self, path: &str) -> Result<Option<Metadata>> {
         let mut url = self.url(path);
         for _ in 0..REDIRECTS {
@@ -80,7 +90,6 @@ impl<'a> Client<'a> {
             let header = |name| response.headers().get(name)?.to_str().ok();
             let status = response.status();
             match header("location").filter(|_| status.is_redirection()) {
-                _ if status == 404 => return Ok(None),
                 // A model that was renamed, or a small file. Only another host's answer lacks the headers.
                 Some(moved) if moved.starts_with('/') && !moved.starts_with("//") => {
                     let origin: Vec<_> = url.splitn(4, '/').take(3).collect();
@@ -101,6 +110,12 @@ impl<'a> Client<'a> {
                     format!("the server's answer has no usable {what}; is it a Hugging Face Hub?")
                 })
             };
+            if status == 404 {
+                return match header("x-error-code") {
+                    Some("RevisionNotFound") => bail!("the model has no such revision"),
+                    _ => Ok(None),
+                };
+            }
             let own_len = header("content-length").filter(|_| status.is_success());
             return Ok(Some(Metadata {
                 commit: name(header("x-repo-commit"), "X-Repo-Commit")?,
@@ -138,8 +153,7 @@ impl<'a> Client<'a> {
     }
 
     fn url(&self, path: &str) -> String {
-        let escaped = percent_encoding::utf8_percent_encode(path, ESCAPED);
-        format!("{}/{escaped}", self.settings.endpoint)
+        format!("{}/{path}", self.settings.endpoint)
     }
 
     fn send(&self, method: Method, url: &str, start: u64) -> Result<Response<Body>> {
@@ -159,13 +173,17 @@ impl<'a> Client<'a> {
             .configure_request(request)
             .max_redirects(redirects);
         let response = (self.agent.run(request.build()))
-            .with_context(|| format!("no answer from {}", self.settings.endpoint))?;
+            .with_context(|| Unreachable(self.settings.endpoint.clone()))?;
         match response.status().as_u16() {
             status @ (408 | 429 | 500..) => Err(anyhow!("the server answered {status}")),
             status @ 400.. if status != 404 => bail!(Refused(status)),
             _ => Ok(response),
         }
     }
+}
+
+pub(super) fn escape(path: &str) -> String {
+    percent_encoding::utf8_percent_encode(path, ESCAPED).to_string()
 }
 
 const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC

@@ -16,10 +16,13 @@ use settings::Settings;
 use crate::error::Result;
 use crate::model_files::ModelFiles;
 
+type Check = dyn Fn(&Path) -> Result<()> + Send + Sync;
+
 /// Finds models on disk, and downloads them from the Hugging Face Hub.
 pub struct Hub {
     settings: Settings,
     progress: Box<Progress>,
+    check: Box<Check>,
 }
 
 impl Hub {
@@ -28,6 +31,7 @@ impl Hub {
         Self {
             settings: Settings::from_env(),
             progress: Box::new(|_| {}),
+            check: Box::new(|folder| ModelFiles::open(folder)?.check_config()),
         }
     }
 
@@ -39,24 +43,37 @@ impl Hub {
         }
     }
 
-    /// The model at a path, or else the one of a name such as `OWNER/NAME`. `OWNER/NAME:Q4_K_M` picks
+    /// Calls `check` on a folder that has the model's `config.json`, and downloads no more if it fails.
+    /// The default is [`ModelFiles::check_config`], so replace it for a model of your own.
+    pub fn with_check(self, check: impl Fn(&Path) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self {
+            check: Box::new(check),
+            ..self
+        }
+    }
+
+    /// The model at a path, or else the one of a name: `[OWNER/]NAME[@REVISION]`. A further `:Q4_K_M` picks
     /// a GGUF file. A model that is in the cache needs no network.
     pub fn fetch(&self, model: impl AsRef<Path>) -> Result<ModelFiles> {
         let path = model.as_ref();
         let text = path.to_str().unwrap_or_default();
         let repository = |name| Repository::new(name, &self.settings, &self.progress);
         let exists = path.try_exists();
-        let is_file_name = text.ends_with(".gguf") || text.ends_with(".safetensors");
+        let is_file_name = [".gguf", ".safetensors", ".bin", ".pt"]
+            .iter()
+            .any(|it| text.ends_with(it));
         ModelFiles::open(match text.split_once(':') {
             _ if exists.with_context(|| format!("cannot read {}", path.display()))? => path.into(),
             Some((name, tag)) if is_name(name) => gguf::fetch(&repository(name), tag)?,
-            None if is_name(text) && !is_file_name => folder::fetch(&repository(text))?,
+            None if is_name(text) && !is_file_name => {
+                folder::fetch(&repository(text), &self.check)?
+            }
             _ => path.into(),
         })
     }
 }
 
-/// Whether `text` has the form `owner/name`.
+/// Whether `text` has the form `[owner/]name[@revision]`.
 fn is_name(text: &str) -> bool {
     let is_word = |word: &str| {
         word.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -64,6 +81,6 @@ fn is_name(text: &str) -> bool {
                 .chars()
                 .all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
     };
-    text.split_once('/')
-        .is_some_and(|(owner, name)| is_word(owner) && is_word(name))
+    let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
+    name.splitn(2, '/').chain(revision.split('/')).all(is_word)
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ring::digest;
 use tensorjack_files::write_atomically;
 
-use super::http::{Client, Metadata, retry};
+use super::http::{Client, Metadata, escape, retry};
 use super::settings::Settings;
 
 const PIECE_BYTES: usize = 256 << 10;
@@ -30,6 +30,8 @@ pub(super) type Progress = dyn Fn(Download<'_>) + Send + Sync;
 
 pub(super) struct Repository<'a> {
     pub(super) name: &'a str,
+    /// A branch, a tag or a commit.
+    revision: &'a str,
     settings: &'a Settings,
     progress: &'a Progress,
     folder_name: String,
@@ -40,8 +42,10 @@ pub(super) struct Repository<'a> {
 
 impl<'a> Repository<'a> {
     pub(super) fn new(name: &'a str, settings: &'a Settings, progress: &'a Progress) -> Self {
+        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
         Self {
             name,
+            revision,
             settings,
             progress,
             folder_name: format!("models--{}", name.replace('/', "--")),
@@ -52,23 +56,45 @@ impl<'a> Repository<'a> {
 
     /// The folder of the commit that was last seen, which may lack files.
     pub(super) fn cached_snapshot(&self) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.folder("refs").join("main")).ok()?;
+        let named = || fs::read_to_string(self.folder("refs").join(self.revision)).ok();
+        let is_commit =
+            self.revision.len() == 40 && self.revision.bytes().all(|it| it.is_ascii_hexdigit());
+        let commit = is_commit.then(|| self.revision.into()).or_else(named)?;
         Some(self.folder("snapshots").join(commit.trim()))
+    }
+
+    /// Takes further files from the commit of `snapshot`.
+    pub(super) fn pin(&self, snapshot: &Path) {
+        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
+        self.commit.get_or_init(|| commit.into());
+    }
+
+    /// Whether the cache has `file` of `snapshot`, or a note that there is no such file.
+    pub(super) fn is_settled(&self, snapshot: &Path, file: &str) -> bool {
+        let notes = self
+            .folder(".no_exist")
+            .join(snapshot.file_name().unwrap_or_default());
+        snapshot.join(file).exists() || notes.join(file).exists()
     }
 
     /// Refuses to go on for `what`, which is not in the cache, if downloads are turned off.
     pub(super) fn require_network(&self, what: &str) -> Result<()> {
-        ensure!(
-            !self.settings.is_offline,
-            "{what} is not in the cache at {}, and HF_HUB_OFFLINE is set",
-            self.settings.cache.display()
-        );
-        Ok(())
+        match self.settings.offline {
+            Some(variable) => bail!(
+                "{what} is not in the cache at {}, and {variable} is set",
+                self.settings.cache.display()
+            ),
+            None => Ok(()),
+        }
     }
 
     /// The names of the repository's files.
     pub(super) fn list(&self) -> Result<Vec<PathBuf>> {
-        let listing = self.client()?.json(&format!("api/models/{}", self.name));
+        let mut path = format!("api/models/{}", self.name);
+        if self.revision != "main" {
+            path += &format!("/revision/{}", escape_revision(self.revision));
+        }
+        let listing = self.client()?.json(&path);
         let listing = listing.context("its list of files")?;
         let files = listing["siblings"].as_array().into_iter().flatten();
         Ok(files
@@ -88,9 +114,21 @@ impl<'a> Repository<'a> {
     }
 
     fn download_plain(&self, file: &str) -> Result<Option<PathBuf>> {
-        let at = |revision: &str| format!("{}/resolve/{revision}/{file}", self.name);
-        let revision = self.commit.get().map_or("main", String::as_str);
+        let at = |revision: &str| {
+            format!(
+                "{}/resolve/{}/{}",
+                self.name,
+                escape_revision(revision),
+                escape(file)
+            )
+        };
+        let revision = self.commit.get().map_or(self.revision, String::as_str);
         let Some(metadata) = self.client()?.metadata(&at(revision))? else {
+            if let Some(commit) = self.commit.get() {
+                // Without the note, the next run only asks again.
+                let notes = self.folder(".no_exist").join(commit);
+                let _ = fs::create_dir_all(&notes).and_then(|()| File::create(notes.join(file)));
+            }
             return Ok(None);
         };
         let is_first = self.commit.get().is_none();
@@ -99,9 +137,9 @@ impl<'a> Repository<'a> {
         let blob = self.folder("blobs").join(&metadata.etag);
         let lock = self.settings.cache.join(".locks").join(&self.folder_name);
         let lock = lock.join(format!("{}.lock", metadata.etag));
-        let main = self.folder("refs").join("main");
+        let reference = self.folder("refs").join(self.revision);
         let cannot_write = || format!("cannot write to {}", self.settings.cache.display());
-        for folder in [&path, &blob, &lock, &main]
+        for folder in [&path, &blob, &lock, &reference]
             .map(|it| it.parent())
             .into_iter()
             .flatten()
@@ -117,8 +155,8 @@ impl<'a> Repository<'a> {
             }
             link(&blob, &path, file).with_context(cannot_write)?;
         }
-        if is_first {
-            write_atomically(main, |out| Ok(out.write_all(commit.as_bytes())?))?;
+        if is_first && self.revision != commit {
+            write_atomically(reference, |out| Ok(out.write_all(commit.as_bytes())?))?;
         }
         Ok(Some(path))
     }
@@ -179,6 +217,11 @@ impl<'a> Repository<'a> {
             None => Client::new(self.settings).map(|client| self.client.get_or_init(|| client)),
         }
     }
+}
+
+/// A revision such as `refs/pr/1` is one part of an address.
+fn escape_revision(revision: &str) -> String {
+    escape(revision).replace('/', "%2F")
 }
 
 fn for_each_piece(source: impl Read, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {

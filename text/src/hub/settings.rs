@@ -10,23 +10,27 @@ pub(super) struct Settings {
     pub(super) cache: PathBuf,
     pub(super) endpoint: String,
     pub(super) token: Option<String>,
-    pub(super) is_offline: bool,
+    /// The variable that turns downloads off.
+    pub(super) offline: Option<&'static str>,
     timeout: Option<String>,
 }
 
 impl Settings {
     pub(super) fn from_env() -> Self {
         let text = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let user = || env::home_dir().unwrap_or_else(env::temp_dir);
         let path = |name| {
-            env::var_os(name)
-                .filter(|it| !it.is_empty())
-                .map(PathBuf::from)
+            let path = PathBuf::from(env::var_os(name).filter(|it| !it.is_empty())?);
+            Some(
+                path.strip_prefix("~")
+                    .map_or(path.clone(), |rest| user().join(rest)),
+            )
         };
         let is_on = |name| {
             text(name).is_some_and(|it| matches!(&*it.to_lowercase(), "1" | "true" | "yes" | "on"))
         };
         let home = path("HF_HOME").unwrap_or_else(|| {
-            let usual = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
+            let usual = || user().join(".cache");
             path("XDG_CACHE_HOME")
                 .unwrap_or_else(usual)
                 .join("huggingface")
@@ -34,17 +38,22 @@ impl Settings {
         let token_files = path("HF_TOKEN_PATH")
             .into_iter()
             .chain([home.join("token")]);
-        let token = (text("HF_TOKEN").into_iter())
-            .chain(token_files.filter_map(|file| fs::read_to_string(file).ok()))
-            .map(|token| token.trim().to_owned())
-            .find(|token| !token.is_empty());
+        let token = (["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]
+            .into_iter()
+            .filter_map(text))
+        .chain(token_files.filter_map(|file| fs::read_to_string(file).ok()))
+        .map(|token| token.trim().to_owned())
+        .find(|token| !token.is_empty());
         let endpoint = text("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         Self {
             cache: (path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")))
                 .unwrap_or(home.join("hub")),
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            is_offline: is_on("HF_HUB_OFFLINE"),
+            offline: ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+                .into_iter()
+                .find(|name| text(name).is_some())
+                .filter(|name| is_on(name)),
             timeout: text("HF_HUB_DOWNLOAD_TIMEOUT"),
         }
     }

@@ -1,7 +1,7 @@
 //! Chat templates, rendered as `transformers` renders them.
 
 use anyhow::Context;
-use minijinja::{Environment, Error, ErrorKind, context};
+use minijinja::{Value, context};
 use serde::{Deserialize, Serialize};
 
 use super::Tokenizer;
@@ -36,36 +36,35 @@ impl Tokenizer {
         messages: &[impl Serialize],
         add_generation_prompt: bool,
     ) -> crate::Result<String> {
-        let template = self
-            .chat_template
-            .as_deref()
-            .context("the model has no chat template")?;
-        // These tags only mark the assistant's words, and Jinja proper does not know them.
-        let template = template
-            .replace(" generation %}", " if true %}")
-            .replace(" generation -%}", " if true -%}");
-        let template = template.replace(" endgeneration ", " endif ");
-        let mut jinja = Environment::new();
-        jinja.set_trim_blocks(true);
-        jinja.set_lstrip_blocks(true);
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", |message: String| {
-            Err::<String, _>(Error::new(ErrorKind::InvalidOperation, message))
-        });
-        let text_of = |id: Option<u32>| {
-            id.and_then(|id| self.inner.id_to_token(id))
-                .unwrap_or_default()
-        };
-        let (bos_token, eos_token) = (
-            text_of(self.begin_token),
-            text_of(self.end_tokens.first().copied()),
-        );
-        let messages = serde_json::to_value(messages).context("a message is not JSON")?;
-        Ok(jinja
-            .render_str(
-                &template,
-                context! { messages, add_generation_prompt, bos_token, eos_token },
-            )
-            .context("the model's chat template failed")?)
+        Ok(self.chat_with(messages, &Extras::default(), add_generation_prompt)?)
     }
+
+    pub(crate) fn chat_with(
+        &self,
+        messages: &[impl Serialize],
+        extras: &Extras,
+        add_generation_prompt: bool,
+    ) -> anyhow::Result<String> {
+        let for_tools = self
+            .tool_template
+            .as_ref()
+            .filter(|_| extras.tools.is_some());
+        let template = for_tools.or(self.chat_template.as_ref());
+        let Extras { tools, documents } = extras;
+        let tokens = Value::from_serialize(&self.named_tokens);
+        let variables = context! { messages, tools, documents, add_generation_prompt, ..tokens };
+        super::jinja::render(
+            template.context("the model has no chat template")?,
+            variables,
+            messages.len(),
+        )
+        .context("the model's chat template failed")
+    }
+}
+
+/// What a chat may have beside its messages. These values keep the order of their keys.
+#[derive(Default, Deserialize)]
+pub(crate) struct Extras {
+    tools: Option<Vec<Value>>,
+    documents: Option<Vec<Value>>,
 }

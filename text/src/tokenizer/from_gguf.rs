@@ -1,6 +1,6 @@
 //! Rebuilding a tokenizer from the metadata of a GGUF file.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,15 +8,29 @@ use serde_json::{Value as Json, json};
 use tensorjack_nn::gguf::{self, Metadata, Value};
 
 use super::splitting::SPLITTINGS;
-use super::{SPACE, Tokenizer, kind};
+use super::{EXACT_KEY, SPACE, Tokenizer, kind};
 
 /// Many files do not list the token that ends a turn, so llama.cpp knows it by its text.
-const TURN_ENDS: [&str; 5] = [
+const TURN_ENDS: [&str; 9] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<eos>",
     "<|end_of_text|>",
     "<|endoftext|>",
+    "<｜end▁of▁sentence｜>",
+];
+
+/// What chat templates and GGUF call each special token.
+pub(super) const NAMED_TOKENS: [(&str, &str); 6] = [
+    ("bos_token", "bos"),
+    ("eos_token", "eos"),
+    ("unk_token", "unknown"),
+    ("pad_token", "padding"),
+    ("sep_token", "seperator"),
+    ("mask_token", "mask"),
 ];
 
 impl Tokenizer {
@@ -59,17 +73,24 @@ struct Vocabulary<'a> {
     ids: HashMap<&'a str, usize>,
 }
 
-fn build(metadata: &Metadata) -> Result<Tokenizer> {
+pub(super) fn build(metadata: &Metadata) -> Result<Tokenizer> {
     let settings = Settings(metadata);
     let tokens = settings
         .list("tokens", Value::as_str)?
         .context("tokenizer.ggml.tokens is missing")?;
     let kinds = settings.list("token_type", |value| value.as_u64()?.try_into().ok())?;
-    let kinds = kinds.unwrap_or_else(|| vec![kind::NORMAL; tokens.len()]);
+    let mut kinds = kinds.unwrap_or_else(|| vec![kind::NORMAL; tokens.len()]);
     ensure!(
         kinds.len() == tokens.len(),
         "tokenizer.ggml.token_type does not have one entry for each token"
     );
+    let turn_ends = (0..)
+        .zip(&tokens)
+        .filter(|(_, text)| TURN_ENDS.contains(text));
+    let turn_ends: Vec<u32> = turn_ends.map(|(id, _)| id).collect();
+    turn_ends
+        .iter()
+        .for_each(|&id| kinds[id as usize] = kind::CONTROL);
     // Padding has no text, so it stays out of the vocabulary.
     let ids = tokens
         .iter()
@@ -92,7 +113,9 @@ fn build(metadata: &Metadata) -> Result<Tokenizer> {
         None => bail!("tokenizer.ggml.model is missing"),
     };
     json["model"]["vocab"] = json!(vocabulary.ids);
-    json["added_tokens"] = added_tokens(&vocabulary);
+    let name = metadata.get("general.name").and_then(Value::as_str);
+    let is_phi3 = name.is_some_and(|it| it.to_lowercase().replace('-', "").contains("phi3"));
+    json["added_tokens"] = added_tokens(&vocabulary, is_phi3);
     let added = |token: &str, id: Option<u32>, by_default| {
         let is_added = settings.get(&format!("add_{token}_token"), Value::as_bool)?;
         let known = id.filter(|&id| (id as usize) < vocabulary.tokens.len());
@@ -107,19 +130,29 @@ fn build(metadata: &Metadata) -> Result<Tokenizer> {
         added("eos", end_token, false)?,
     );
 
-    let turn_ends = TURN_ENDS.iter().filter_map(|text| vocabulary.ids.get(text));
-    let turn_ends = turn_ends
-        .filter(|&&id| vocabulary.kinds[id] == kind::CONTROL)
-        .map(|&id| id as u32);
+    let text = |key| metadata.get(key).and_then(Value::as_str);
+    if let Some(exact) = text(EXACT_KEY) {
+        json = tensorjack_files::parse_json(exact)
+            .with_context(|| format!("{EXACT_KEY} is damaged"))?;
+    }
+    let mut named_tokens = BTreeMap::new();
+    for (name, key) in NAMED_TOKENS {
+        let id = match key {
+            "bos" => begin_token,
+            "eos" => end_token,
+            _ => settings.id(key)?,
+        };
+        let token = id.and_then(|id| vocabulary.tokens.get(id as usize));
+        named_tokens.extend(token.map(|&token| (name.into(), token.into())));
+    }
     let listed = [end_token, settings.id("eot")?, settings.id("eom")?];
     Ok(Tokenizer {
-        inner: super::parse(&json)?,
         begin_token,
         end_tokens: listed.into_iter().flatten().chain(turn_ends).collect(),
-        chat_template: metadata
-            .get("tokenizer.chat_template")
-            .and_then(Value::as_str)
-            .map(Into::into),
+        named_tokens,
+        chat_template: text("tokenizer.chat_template").map(Into::into),
+        tool_template: text("tokenizer.chat_template.tool_use").map(Into::into),
+        ..Tokenizer::new(super::parse(&json)?)
     })
 }
 
@@ -187,42 +220,36 @@ fn sentencepiece(settings: Settings<'_>, vocabulary: &Vocabulary<'_>) -> Result<
         .filter(|(a, b)| ids.contains_key(a) && ids.contains_key(b))
         .collect();
 
-    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    let mut normalizers = vec![replace(" ", SPACE)];
-    let mut decoders = vec![
-        replace(SPACE, " "),
-        json!({"type": "ByteFallback"}),
-        json!({"type": "Fuse"}),
-    ];
-    if settings
+    let marks_start = settings
         .get("add_space_prefix", Value::as_bool)?
-        .unwrap_or(true)
-    {
-        normalizers.push(json!({"type": "Prepend", "prepend": SPACE}));
-        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
-    }
+        .unwrap_or(true);
+    let mut normalizers =
+        vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];
+    normalizers.extend(marks_start.then(|| json!({"type": "Prepend", "prepend": SPACE})));
     let unknown = kinds
         .iter()
         .position(|&each| each == kind::UNKNOWN)
         .map(|id| tokens[id]);
     Ok(json!({
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": super::sentencepiece_decoder(marks_start),
         "model": {"type": "BPE", "merges": merges, "byte_fallback": true, "unk_token": unknown, "fuse_unk": true},
     }))
 }
 
-/// The tokens that are matched in the text before anything else.
-fn added_tokens(vocabulary: &Vocabulary<'_>) -> Json {
+/// The tokens that are matched in the text before anything else. llama.cpp knows by its name that
+/// most of Phi-3's take the white space after them.
+fn added_tokens(vocabulary: &Vocabulary<'_>, is_phi3: bool) -> Json {
     let tokens = vocabulary.tokens.iter().zip(&vocabulary.kinds).enumerate();
     let added = tokens.filter(|(_, (_, kind))| {
         matches!(**kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED)
     });
     added
         .map(|(id, (text, &kind))| {
+            let rstrip = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(text);
             json!({
                 "id": id, "content": text, "special": kind != kind::USER_DEFINED,
-                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": rstrip, "normalized": false,
             })
         })
         .collect()

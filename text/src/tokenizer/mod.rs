@@ -1,22 +1,25 @@
 //! Text to token ids and back, from a model's folder or from a GGUF file.
 
 mod chat;
+mod folder;
 mod from_gguf;
+mod jinja;
 mod pieces;
 mod splitting;
 mod stream;
 mod to_gguf;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+pub(crate) use chat::Extras;
 pub use chat::Message;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 pub(crate) use stream::TextStream;
-use tensorjack_files::{read_json, read_text};
+use tokenizers::Decoder;
 
 use crate::Error;
 
@@ -30,6 +33,9 @@ mod kind {
     pub const BYTE: i32 = 6;
 }
 
+/// Where we put the whole tokenizer in a GGUF file, if llama.cpp's keys would change its ids.
+const EXACT_KEY: &str = "tensorjack.tokenizer.json";
+
 /// What SentencePiece writes for a space.
 const SPACE: &str = "\u{2581}";
 
@@ -37,50 +43,35 @@ const SPACE: &str = "\u{2581}";
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     begin_token: Option<u32>,
-    /// The first is the one that chat templates know as `eos_token`.
     end_tokens: Vec<u32>,
+    /// The special tokens that chat templates know, by names such as `eos_token`.
+    named_tokens: BTreeMap<String, String>,
     chat_template: Option<String>,
+    /// For a chat that has tools, if the model has another template for that.
+    tool_template: Option<String>,
+    is_byte_level: bool,
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, and what the folder's other files say of special tokens and chats.
-    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        let folder = folder.as_ref();
-        let path = folder.join("tokenizer.json");
-        let inner = parse(&read_json(&path)?)
-            .with_context(|| format!("{} is not a valid tokenizer", path.display()))?;
-        let optional = |file: &str| match folder.join(file) {
-            path if is_listed(&path) => read_json(path),
-            _ => Ok(Value::Null),
-        };
-        let settings = optional("tokenizer_config.json")?;
-        let named = |key: &str| {
-            inner.token_to_id(
-                settings[key]
-                    .as_str()
-                    .or(settings[key]["content"].as_str())?,
-            )
-        };
-        let (mut begin_token, mut end_tokens) =
-            (named("bos_token"), Vec::from_iter(named("eos_token")));
-        for file in ["generation_config.json", "config.json"] {
-            let json = optional(file)?;
-            let ids = |key| {
-                token_ids(&json, key).with_context(|| folder.join(file).display().to_string())
-            };
-            begin_token = begin_token.or(ids("bos_token_id")?.first().copied());
-            end_tokens.extend(ids("eos_token_id")?);
-        }
-        Ok(Self {
+    fn new(inner: tokenizers::Tokenizer) -> Self {
+        let decoder = serde_json::to_string(&inner.get_decoder()).unwrap_or_default();
+        Self {
+            is_byte_level: decoder.contains(r#""ByteLevel""#),
             inner,
-            begin_token,
-            end_tokens,
-            chat_template: read_template(folder, &settings)?,
-        })
+            begin_token: None,
+            end_tokens: Vec::new(),
+            named_tokens: BTreeMap::new(),
+            chat_template: None,
+            tool_template: None,
+        }
     }
 
     /// The ids of `text`. With `add_special`, they are framed as the model expects a text to be.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
+        Ok(self.encode_in_pieces(text, add_special)?)
+    }
+
+    fn encode_whole(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
         let encoding = guarded(|| self.inner.encode_fast(text, add_special));
         Ok(encoding
             .context("the model's tokenizer failed on the text")?
@@ -90,8 +81,28 @@ impl Tokenizer {
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
-        let text = guarded(|| self.inner.decode(ids, true));
-        Ok(text.context("the model's tokenizer failed to decode")?)
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let decode = |tokens: Vec<String>| {
+            let text = guarded(|| match self.inner.get_decoder() {
+                _ if tokens.is_empty() => Ok(String::new()),
+                Some(decoder) => decoder.decode(tokens),
+                None => Ok(tokens.join(" ")),
+            });
+            text.context("the model's tokenizer failed to decode")
+        };
+        let (mut text, mut tokens) = (String::new(), Vec::new());
+        for id in ids {
+            match added.get(id) {
+                // The library misses a special token that its normalizer changes.
+                Some(token) if token.special => {}
+                // It would also read an added word's letters as the names of bytes.
+                Some(token) if self.is_byte_level => {
+                    text += &(decode(std::mem::take(&mut tokens))? + &token.content);
+                }
+                _ => tokens.extend(self.inner.id_to_token(*id)),
+            }
+        }
+        Ok(text + &decode(tokens)?)
     }
 
     /// The token that [`encode`](Self::encode) puts before every text, if it puts one.
@@ -129,49 +140,16 @@ fn guarded<T, E: Display>(call: impl FnOnce() -> Result<T, E>) -> Result<T> {
     }
 }
 
-/// The template, from wherever a release of `transformers` has put it.
-fn read_template(folder: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
-    let (jinja, json) = (
-        folder.join("chat_template.jinja"),
-        folder.join("chat_template.json"),
+fn sentencepiece_decoder(strips_first_space: bool) -> Value {
+    let mut steps = vec![
+        json!({"type": "Replace", "pattern": {"String": SPACE}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    steps.extend(
+        strips_first_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})),
     );
-    if is_listed(&jinja) {
-        return Ok(Some(read_text(jinja)?));
-    }
-    let holder = if is_listed(&json) {
-        &read_json(json)?
-    } else {
-        tokenizer_config
-    };
-    let template = match &holder["chat_template"] {
-        Value::Array(named) => named
-            .iter()
-            .find(|each| each["name"] == "default")
-            .map(|each| &each["template"]),
-        single => Some(single),
-    };
-    Ok(template.and_then(Value::as_str).map(Into::into))
-}
-
-/// Unlike `exists`, true of a broken link, so that a cache that lost a file is an error.
-fn is_listed(path: &Path) -> bool {
-    path.symlink_metadata().is_ok()
-}
-
-/// A key that may be missing, null, a number or a list. A negative number also means none.
-fn token_ids(json: &Value, key: &str) -> Result<Vec<u32>> {
-    let value = &json[key];
-    let values = value
-        .as_array()
-        .map_or(std::slice::from_ref(value), Vec::as_slice);
-    let mut ids = Vec::new();
-    for id in values.iter().filter(|id| !id.is_null()) {
-        match id.as_i64() {
-            Some(id) => ids.extend(u32::try_from(id)),
-            None => bail!("{key} is {value}; expected a token id or a list of them"),
-        }
-    }
-    Ok(ids)
+    json!({"type": "Sequence", "decoders": steps})
 }
 
 /// From a value rather than from text, where the library stumbles over a key that it does not know.

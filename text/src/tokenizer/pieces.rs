@@ -9,8 +9,25 @@ const PIECE_BYTES: usize = 64 << 10;
 const MARGIN_BYTES: usize = 256;
 
 impl Tokenizer {
-    /// The ids of `text`, with no special tokens added.
-    pub(crate) fn encode_long(&self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn encode_in_pieces(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
+        if text.len() <= PIECE_BYTES {
+            return self.encode_whole(text, add_special);
+        }
+        // A short text shows what goes before and after.
+        let (mut framed, bare) = (
+            self.encode_whole("a", add_special)?,
+            self.encode_whole("a", false)?,
+        );
+        let Some(start) =
+            (0..=framed.len()).find(|&at| framed[at..].starts_with(&bare) && !bare.is_empty())
+        else {
+            return self.encode_whole(text, add_special);
+        };
+        framed.splice(start..start + bare.len(), self.encode_bare(text)?);
+        Ok(framed)
+    }
+
+    fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
         // Each piece follows a margin whose ids are dropped, since a text's start may be marked.
         let (mut ids, mut start, mut dropped) = (Vec::new(), 0, 0);
         let mut cut = 0;
@@ -18,17 +35,25 @@ impl Tokenizer {
             cut = next;
             let before = text.floor_char_boundary(cut - MARGIN_BYTES);
             let after = text.ceil_char_boundary(cut + MARGIN_BYTES);
-            let margin = self.encode(&text[before..cut], false)?;
+            let margin = self.encode_whole(&text[before..cut], false)?;
             // Where a token spans the cut, the piece runs on to the next.
             if self
-                .encode(&text[before..after], false)?
+                .encode_whole(&text[before..after], false)?
                 .starts_with(&margin)
             {
-                ids.extend(self.encode(&text[start..cut], false)?.iter().skip(dropped));
+                ids.extend(
+                    self.encode_whole(&text[start..cut], false)?
+                        .iter()
+                        .skip(dropped),
+                );
                 (start, dropped) = (before, margin.len());
             }
         }
-        ids.extend(self.encode(&text[start..], false)?.iter().skip(dropped));
+        ids.extend(
+            self.encode_whole(&text[start..], false)?
+                .iter()
+                .skip(dropped),
+        );
         Ok(ids)
     }
 }
@@ -51,18 +76,14 @@ mod tests {
         // The start of a text is marked, and one token spans a space.
         let inner = crate::tokenizer::parse(&json!({
             "normalizer": {"type": "Prepend", "prepend": " "},
+            "post_processor": {"type": "BertProcessing", "cls": ["<s>", 7], "sep": ["</s>", 8]},
             "model": {
                 "type": "BPE",
                 "vocab": {" ": 0, "a": 1, "é": 2, "\n": 3, " a": 4, "é ": 5, "aé": 6},
                 "merges": [["é", " "], [" ", "a"], ["a", "é"]],
             },
         }))?;
-        let tokenizer = Tokenizer {
-            inner,
-            begin_token: None,
-            end_tokens: Vec::new(),
-            chat_template: None,
-        };
+        let tokenizer = Tokenizer::new(inner);
         let mut state = 1_u32;
         let letter = |_| {
             state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -75,7 +96,7 @@ mod tests {
             "é".repeat(PIECE_BYTES),
             String::new(),
         ] {
-            assert!(tokenizer.encode_long(&text)? == tokenizer.encode(&text, false)?);
+            assert!(tokenizer.encode(&text, true)? == tokenizer.encode_whole(&text, true)?);
         }
         Ok(())
     }

@@ -60,12 +60,7 @@ mod tests {
                     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
                     {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]}}"#,
         )?)?;
-        let tokenizer = Tokenizer {
-            inner,
-            begin_token: None,
-            end_tokens: Vec::new(),
-            chat_template: None,
-        };
+        let tokenizer = Tokenizer::new(inner);
         let mut stream = TextStream::new(&tokenizer, &[0]);
         let pieces = [0, 1, 0, 2, 3, 2, 3, 2].map(|id| stream.push(id).unwrap());
         assert_eq!(pieces, [" a", " ", " a", "", "é", "", "é", ""]);

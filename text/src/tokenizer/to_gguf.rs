@@ -1,17 +1,19 @@
 //! Describing a tokenizer in the metadata of a GGUF file.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value as Json;
 use tensorjack_nn::gguf::{Metadata, Value};
+use tokenizers::NormalizedString;
 
+use super::from_gguf::{NAMED_TOKENS, build};
 use super::splitting::{SPLITTINGS, patterns_of};
-use super::{SPACE, Tokenizer, kind};
+use super::{EXACT_KEY, SPACE, Tokenizer, kind};
 
 impl Tokenizer {
-    /// The `tokenizer.*` keys for a model with `vocab_size` ids. Fails if llama.cpp would cut text
-    /// up otherwise than this tokenizer does.
+    /// The `tokenizer.*` keys for a model with `vocab_size` ids. Fails if GGUF has no such kind
+    /// of tokenizer. If its keys only come close, the tokenizer itself goes with them.
     pub(crate) fn to_gguf(&self, vocab_size: usize) -> Result<Metadata> {
         let json = serde_json::to_value(&self.inner)?;
         let model = &json["model"];
@@ -20,7 +22,8 @@ impl Tokenizer {
             "the tokenizer's model is {}, and GGUF needs BPE",
             model["type"]
         );
-        let count = self.inner.get_vocab_size(true);
+        // Added tokens may lie past the model's table, as Gemma 3's for images does.
+        let count = self.inner.get_vocab_size(false);
         ensure!(
             count <= vocab_size,
             "the tokenizer has {count} tokens, and the model's vocab_size is {vocab_size}"
@@ -62,11 +65,77 @@ impl Tokenizer {
         let keys = keys
             .into_iter()
             .map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
-        let template = self
-            .chat_template
-            .clone()
-            .map(|text| ("tokenizer.chat_template".into(), Value::String(text)));
-        Ok(keys.chain(template).collect())
+        let mut metadata: Metadata = keys.collect();
+        for (name, key) in &NAMED_TOKENS[2..] {
+            let id = self
+                .named_tokens
+                .get(*name)
+                .and_then(|it| self.inner.token_to_id(it));
+            let id = id.filter(|&id| (id as usize) < vocab_size);
+            metadata
+                .extend(id.map(|id| (format!("tokenizer.ggml.{key}_token_id"), Value::U32(id))));
+        }
+        let rebuilt = build(&metadata).context("GGUF cannot hold the tokenizer")?;
+        if let Some(text) = self.difference(&rebuilt, vocab_size)? {
+            tracing::warn!(
+                "llama.cpp will give some texts other ids than this tokenizer does, such as {text:?}; tensorjack will not"
+            );
+            metadata.insert(EXACT_KEY.into(), Value::String(json.to_string()));
+        }
+        for (key, template) in [
+            ("tokenizer.chat_template", &self.chat_template),
+            ("tokenizer.chat_template.tool_use", &self.tool_template),
+        ] {
+            let template = template
+                .as_ref()
+                .map(|it| self.with_own_tokens(it, &rebuilt));
+            metadata.extend(template.map(|it| (key.into(), Value::String(it))));
+        }
+        Ok(metadata)
+    }
+
+    /// A text to which `rebuilt` gives other ids, if a sample of words and of added tokens has one.
+    fn difference(&self, rebuilt: &Self, vocab_size: usize) -> Result<Option<String>> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let mut added: Vec<_> = added
+            .iter()
+            .filter(|(id, _)| (**id as usize) < vocab_size)
+            .collect();
+        added.sort_by_key(|&(id, _)| id);
+        let around = added.into_iter().flat_map(|(_, token)| {
+            let token = &token.content;
+            [
+                format!("{token}a"),
+                format!("a{token} a {token}\n{token}{token}"),
+            ]
+        });
+        let ids = (0..vocab_size as u32).step_by(vocab_size.div_ceil(4096));
+        let words = ids.map(|id| self.decode(&[id]).unwrap_or_default());
+        let plain = ["a", " a", "  It's 12345,\té 🙂 \r\n\n"].map(String::from);
+        for text in plain.into_iter().chain(around).chain(words) {
+            // llama.cpp leaves composing characters to its callers.
+            let text = NormalizedString::from(text).nfc().get().to_owned();
+            if self.encode(&text, true)? != rebuilt.encode(&text, true)? {
+                return Ok(Some(text));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `template`, after lines that set those of its special tokens that GGUF has no key for.
+    fn with_own_tokens(&self, template: &str, rebuilt: &Self) -> String {
+        let names = self.named_tokens.keys().chain(rebuilt.named_tokens.keys());
+        let settings = BTreeSet::from_iter(names).into_iter().filter_map(|name| {
+            let own = self.named_tokens.get(name);
+            let is_needed = template.contains(name) && own != rebuilt.named_tokens.get(name);
+            is_needed.then(|| {
+                format!(
+                    "{{% set {name} = {} %}}\n",
+                    Json::from(own.map_or("", String::as_str))
+                )
+            })
+        });
+        settings.chain([template.into()]).collect()
     }
 
     fn tokens_and_kinds(&self, vocab_size: usize, model: &Json) -> (Vec<String>, Vec<i32>) {
@@ -76,7 +145,8 @@ impl Tokenizer {
         };
         let describe = |id: u32| {
             // A model's table is often padded past the last real token.
-            let Some(text) = self.inner.id_to_token(id) else {
+            let text = added.get(&id).map(|token| token.content.clone());
+            let Some(text) = text.or_else(|| self.inner.id_to_token(id)) else {
                 return (format!("[PAD{id}]"), kind::UNUSED);
             };
             let kind = match added.get(&id) {
@@ -133,6 +203,8 @@ fn check_only_spaces_change(json: &Json) -> Result<()> {
             Some("Prepend") => step["prepend"] == SPACE,
             Some("Replace") => step["pattern"]["String"] == " " && step["content"] == SPACE,
             Some("Metaspace") => step["replacement"] == SPACE,
+            // Gemma's, which finds no space left to cut at.
+            Some("Split") => step["pattern"]["String"] == " " && !json["normalizer"].is_null(),
             _ => step.is_null(),
         };
         ensure!(
@@ -145,10 +217,11 @@ fn check_only_spaces_change(json: &Json) -> Result<()> {
 
 fn byte_level_keys(json: &Json, merges: &[(String, String)]) -> Result<Vec<(&'static str, Value)>> {
     let (normalizer, pre_tokenizer) = (&json["normalizer"], &json["pre_tokenizer"]);
-    let keeps_text = normalizer.is_null()
-        || normalizer["normalizers"]
-            .as_array()
-            .is_some_and(Vec::is_empty);
+    let steps = normalizer["normalizers"].as_array();
+    let mut steps = steps
+        .map_or(std::slice::from_ref(normalizer), Vec::as_slice)
+        .iter();
+    let keeps_text = steps.all(|step| step.is_null() || step["type"] == "NFC");
     ensure!(
         keeps_text,
         "GGUF has no form for the tokenizer's normalizer, {normalizer}"
@@ -156,7 +229,8 @@ fn byte_level_keys(json: &Json, merges: &[(String, String)]) -> Result<Vec<(&'st
     let patterns = patterns_of(pre_tokenizer);
     let splitting = SPLITTINGS
         .iter()
-        .find(|splitting| Some(splitting.patterns) == patterns.as_deref());
+        .filter(|splitting| Some(splitting.patterns) == patterns.as_deref())
+        .min_by_key(|splitting| json["model"]["ignore_merges"] != splitting.whole_words);
     let splitting = splitting.with_context(|| {
         format!("GGUF has no name for the tokenizer's pre_tokenizer, {pre_tokenizer}")
     })?;
