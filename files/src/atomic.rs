@@ -30,9 +30,36 @@ pub fn replace<E>(
     // A link keeps pointing where it did.
     let draft = AtomicWriteFile::open(fs::canonicalize(path).unwrap_or_else(|_| path.into()))?;
     match buffered(draft.as_file())? {
-        Ok(()) => draft.commit().map(Ok),
+        Ok(()) => commit(draft, path).map(Ok),
         failed => Ok(failed),
     }
+}
+
+/// On Linux a draft has no name. To replace a file it needs one for an instant, in which a kill would
+/// leave it behind; a new file does not.
+#[cfg(target_os = "linux")]
+fn commit(draft: AtomicWriteFile, path: &Path) -> io::Result<()> {
+    use std::os::fd::AsRawFd;
+
+    use nix::fcntl::{AT_FDCWD, AtFlags};
+    draft.sync_all()?;
+    let (source, follow) = (
+        format!("/proc/self/fd/{}", draft.as_raw_fd()),
+        AtFlags::AT_SYMLINK_FOLLOW,
+    );
+    match (
+        nix::unistd::linkat(AT_FDCWD, &*source, AT_FDCWD, path, follow),
+        draft.directory(),
+    ) {
+        (Ok(()), Some(folder)) => Ok(nix::unistd::fsync(folder)?),
+        (Ok(()), None) => Ok(()),
+        (Err(_), _) => draft.commit(),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn commit(draft: AtomicWriteFile, _: &Path) -> io::Result<()> {
+    draft.commit()
 }
 
 /// [`replace`], with errors that name the file.
