@@ -183,20 +183,25 @@ impl Builder {
                 if format == WeightFormat::Stored {
                     self.warn_if_not_held(&name, &stored);
                 }
-                format.load(&stored, shape, self.device())?
+                // The device picks an expert out of one tensor.
+                let is_stack = matches!(self.arrangement, Arrangement::Split(_));
+                format.load(&stored, shape, is_stack, self.device())?
             }
         };
-        let value = match value {
-            ParameterValue::Quantized(matrix) => {
-                matrix.with_activations(self.options.activations).into()
-            }
-            // A weight may be narrower than the activations, but not wider.
-            ParameterValue::Dense(tensor) if tensor.dtype() == DType::F64 => {
-                tensor.cast(DType::F32)?.into()
-            }
-            dense => dense,
-        };
-        if let ParameterValue::Dense(matrix) = &value {
+        let value = value.map_blocks(|block| {
+            Ok(match block {
+                ParameterValue::Quantized(matrix) => matrix
+                    .clone()
+                    .with_activations(self.options.activations)
+                    .into(),
+                // A weight may be narrower than the activations, but not wider.
+                ParameterValue::Dense(tensor) if tensor.dtype() == DType::F64 => {
+                    tensor.cast(DType::F32)?.into()
+                }
+                dense => dense.clone(),
+            })
+        })?;
+        if let ParameterValue::Dense(matrix) = &value.blocks()[0] {
             self.warn_if_widened(&name, matrix.dtype());
         }
         Ok(Parameter::new(name, value).with_arrangement(self.arrangement.clone()))

@@ -1,6 +1,7 @@
 //! How a model's matrices are held on the device, and converting them on the way there.
 
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use tensorjack::op::Activations;
@@ -8,6 +9,7 @@ use tensorjack::quant::{QuantFormat, QuantizedTensor};
 use tensorjack::{CoreError, DType, Device, Quantize, Result, Tensor, ValidatableConfig};
 
 use crate::ParameterValue;
+use crate::blocks::RowBlocks;
 use crate::checkpoint::{Encoding, Stored};
 
 /// A matrix is converted this many weights at a time, so that it is never held whole in `f32`.
@@ -70,10 +72,42 @@ impl WeightFormat {
         })
     }
 
+    /// Loads a matrix, in as many blocks of rows as the device's buffers need, unless it `must_be_whole`.
     pub(crate) fn load(
         self,
         stored: &Stored,
         [rows, columns]: [usize; 2],
+        must_be_whole: bool,
+        device: &Device,
+    ) -> Result<ParameterValue> {
+        let row_bytes = match (self, stored.encoding()) {
+            (Self::Quantized(format), _) | (Self::Stored, &Encoding::Quantized(format)) => {
+                columns / format.block_len() * format.block_bytes()
+            }
+            (Self::Float(dtype), _) => columns * dtype.size(),
+            (_, Encoding::Dense(dtype)) if stored.widened_on_host(device).is_none() => {
+                columns * dtype.size()
+            }
+            _ => columns * DType::F32.size(),
+        };
+        let fitting =
+            (device.info().max_buffer_bytes() / row_bytes.max(1) as u64).min(rows as u64) as usize;
+        if must_be_whole || fitting == 0 {
+            return self.load_rows(stored, 0..rows, columns, device);
+        }
+        let step = rows.div_ceil(rows.div_ceil(fitting));
+        let spans = (0..rows)
+            .step_by(step)
+            .map(|start| start..rows.min(start + step));
+        let blocks = spans.map(|rows| self.load_rows(stored, rows, columns, device));
+        blocks.collect::<Result<_>>().map(RowBlocks::join)
+    }
+
+    fn load_rows(
+        self,
+        stored: &Stored,
+        rows: Range<usize>,
+        columns: usize,
         device: &Device,
     ) -> Result<ParameterValue> {
         let (dtype, width) = match (self, stored.encoding()) {
@@ -82,16 +116,17 @@ impl WeightFormat {
                 DType::U8,
                 columns / format.block_len() * format.block_bytes(),
             ),
-            _ => return stored.upload(device),
+            _ => return stored.upload_rows(rows, device),
         };
         let step = (WEIGHTS_AT_ONCE / columns.max(1)).max(1);
-        if rows <= step {
-            return self.convert(stored.upload(device)?);
+        if rows.len() <= step {
+            return self.convert(stored.upload_rows(rows, device)?);
         }
-        let mut whole = Tensor::zeros([rows, width], dtype, device)?;
-        for start in (0..rows).step_by(step) {
-            let part = self.convert(stored.upload_rows(start..rows.min(start + step), device)?)?;
-            whole.slice_assign(part.storage(), 0, start)?;
+        let mut whole = Tensor::zeros([rows.len(), width], dtype, device)?;
+        for start in rows.clone().step_by(step) {
+            let part =
+                self.convert(stored.upload_rows(start..rows.end.min(start + step), device)?)?;
+            whole.slice_assign(part.storage()[0], 0, start - rows.start)?;
         }
         Ok(match self {
             Self::Quantized(format) => QuantizedTensor::from_packed(whole, format)?.into(),

@@ -11,6 +11,7 @@
 pub mod gguf;
 
 mod bert;
+mod blocks;
 mod builder;
 mod causal_lm;
 mod checkpoint;

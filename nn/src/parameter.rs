@@ -3,6 +3,7 @@
 use tensorjack::quant::QuantizedTensor;
 use tensorjack::{CoreError, DType, Device, Result, Tensor, Weight};
 
+use crate::blocks::RowBlocks;
 use crate::checkpoint::Arrangement;
 
 /// What a [`Parameter`] holds.
@@ -13,6 +14,8 @@ pub enum ParameterValue {
     Dense(Tensor),
     /// A matrix that stays packed on its device.
     Quantized(QuantizedTensor),
+    /// A matrix that was loaded in runs of rows, since it is too large for one buffer of its device.
+    Blocks(RowBlocks),
 }
 
 impl ParameterValue {
@@ -21,12 +24,16 @@ impl ParameterValue {
         match self {
             Self::Dense(tensor) => tensor.shape().into(),
             Self::Quantized(matrix) => matrix.shape().into(),
+            Self::Blocks(blocks) => {
+                let shapes = || blocks.parts().iter().map(Self::shape);
+                vec![shapes().map(|it| it[0]).sum(), blocks.parts()[0].shape()[1]]
+            }
         }
     }
 
     /// The device that holds it.
     pub fn device(&self) -> &Device {
-        self.storage().device()
+        self.storage()[0].device()
     }
 
     /// The values as an ordinary tensor: itself, or a quantized matrix unpacked to `f32`.
@@ -34,6 +41,10 @@ impl ParameterValue {
         match self {
             Self::Dense(tensor) => Ok(tensor.clone()),
             Self::Quantized(matrix) => matrix.dequantize(),
+            Self::Blocks(blocks) => {
+                let parts = blocks.parts().iter().map(Self::to_dense);
+                Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+            }
         }
     }
 
@@ -42,21 +53,55 @@ impl ParameterValue {
         Ok(match self {
             Self::Dense(tensor) => tensor.to_device(device)?.into(),
             Self::Quantized(matrix) => matrix.to_device(device)?.into(),
+            Self::Blocks(_) => self.map_blocks(|block| block.to_device(device))?,
         })
     }
 
-    /// The tensor that takes the memory: the values, or the packed bytes.
-    pub(crate) fn storage(&self) -> &Tensor {
+    /// Its blocks of rows, or else itself.
+    pub(crate) fn blocks(&self) -> &[Self] {
         match self {
-            Self::Dense(tensor) => tensor,
-            Self::Quantized(matrix) => matrix.packed(),
+            Self::Blocks(blocks) => blocks.parts(),
+            whole => std::slice::from_ref(whole),
         }
     }
 
-    fn weight(&self) -> &dyn Weight {
+    pub(crate) fn map_blocks(&self, map: impl Fn(&Self) -> Result<Self>) -> Result<Self> {
+        self.blocks()
+            .iter()
+            .map(map)
+            .collect::<Result<_>>()
+            .map(RowBlocks::join)
+    }
+
+    /// The tensors that take the memory: for each block, the values or the packed bytes.
+    pub(crate) fn storage(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Dense(tensor) => vec![tensor],
+            Self::Quantized(matrix) => vec![matrix.packed()],
+            Self::Blocks(blocks) => blocks.parts().iter().flat_map(Self::storage).collect(),
+        }
+    }
+
+    pub(crate) fn weight(&self) -> &dyn Weight {
         match self {
             Self::Dense(tensor) => tensor,
             Self::Quantized(matrix) => matrix,
+            Self::Blocks(blocks) => blocks,
+        }
+    }
+
+    /// As [`Weight::project`], for activations of any dtype.
+    pub(crate) fn project(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let (weight, dtype) = (self.weight(), x.dtype());
+        match self {
+            Self::Dense(matrix) if needs_widening(dtype, matrix.dtype()) => {
+                weight.project(&x.cast(DType::F32)?, bias)?.cast(dtype)
+            }
+            Self::Dense(_) if bias.is_some_and(|it| needs_widening(dtype, it.dtype())) => {
+                let bias = bias.map(|bias| bias.cast(dtype)).transpose()?;
+                weight.project(x, bias.as_ref())
+            }
+            _ => weight.project(x, bias),
         }
     }
 }
@@ -115,7 +160,7 @@ impl Parameter {
     pub fn tensor(&self) -> Result<&Tensor> {
         match &self.value {
             ParameterValue::Dense(tensor) => Ok(tensor),
-            ParameterValue::Quantized(_) => Err(not_dense(&self.name)),
+            other => Err(not_dense(&self.name, other)),
         }
     }
 
@@ -123,7 +168,7 @@ impl Parameter {
     pub fn tensor_mut(&mut self) -> Result<&mut Tensor> {
         match &mut self.value {
             ParameterValue::Dense(tensor) => Ok(tensor),
-            ParameterValue::Quantized(_) => Err(not_dense(&self.name)),
+            other => Err(not_dense(&self.name, other)),
         }
     }
 
@@ -141,10 +186,10 @@ impl Parameter {
         Ok(())
     }
 
-    /// Whether training leaves it alone. A quantized parameter is always frozen, and so are a batch
+    /// Whether training leaves it alone. One that is quantized or in blocks is always frozen, and so are a batch
     /// norm's statistics.
     pub fn is_frozen(&self) -> bool {
-        self.frozen || self.is_statistic || matches!(self.value, ParameterValue::Quantized(_))
+        self.frozen || self.is_statistic || !matches!(self.value, ParameterValue::Dense(_))
     }
 
     pub(crate) fn into_statistic(self) -> Self {
@@ -191,8 +236,12 @@ impl Parameter {
     }
 }
 
-fn not_dense(name: &str) -> CoreError {
-    CoreError::invalid_config(format!("{name} is quantized, and a plain tensor is needed"))
+fn not_dense(name: &str, value: &ParameterValue) -> CoreError {
+    let form = match value {
+        ParameterValue::Blocks(_) => "too large for one buffer",
+        _ => "quantized",
+    };
+    CoreError::invalid_config(format!("{name} is {form}, and a plain tensor is needed"))
 }
 
 /// Whether activations of `dtype` are of a half type that cannot hold a weight of `held`.
@@ -202,19 +251,7 @@ pub(crate) fn needs_widening(dtype: DType, held: DType) -> bool {
 
 impl Weight for Parameter {
     fn project(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let (weight, dtype) = (self.value.weight(), x.dtype());
-        match &self.value {
-            ParameterValue::Dense(matrix) if needs_widening(dtype, matrix.dtype()) => {
-                weight.project(&x.cast(DType::F32)?, bias)?.cast(dtype)
-            }
-            ParameterValue::Dense(_)
-                if bias.is_some_and(|it| needs_widening(dtype, it.dtype())) =>
-            {
-                let bias = bias.map(|bias| bias.cast(dtype)).transpose()?;
-                weight.project(x, bias.as_ref())
-            }
-            _ => weight.project(x, bias),
-        }
+        self.value.project(x, bias)
     }
 
     fn look_up(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {

@@ -23,6 +23,7 @@ impl Encoding {
         match value {
             ParameterValue::Dense(tensor) => Self::Dense(tensor.dtype()),
             ParameterValue::Quantized(matrix) => Self::Quantized(matrix.format()),
+            ParameterValue::Blocks(blocks) => Self::of(&blocks.parts()[0]),
         }
     }
 }

@@ -120,18 +120,18 @@ impl Mixture {
     /// One expert. `pick` takes its part of `[experts, rows, columns]`.
     fn run(&self, x: &Tensor, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         let project = |x: &Tensor, stack: &Parameter| {
-            let all = stack.value().storage();
+            let all = stack.value().storage()[0];
             let [rows, columns] = all.sizes()?;
             let own = pick(&all.reshape([self.count, rows / self.count, columns])?)?.squeeze(0)?;
             let matrix: ParameterValue = match stack.value() {
-                ParameterValue::Dense(_) => own.into(),
                 ParameterValue::Quantized(like) => {
                     QuantizedTensor::from_packed(own, like.format())?
                         .with_activations(like.activations())
                         .into()
                 }
+                _ => own.into(),
             };
-            x.linear(&Parameter::new(String::new(), matrix), None)
+            matrix.project(x, None)
         };
         let gate = self.activation.apply(&project(x, &self.gate)?)?;
         project(&gate.mul(&project(x, &self.up)?)?, &self.down)

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tensorjack::{CoreError, Result};
+use tensorjack::{CoreError, Result, Tensor};
 use tensorjack_files::write_atomically;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TYPES, Value};
@@ -41,11 +41,8 @@ pub(crate) fn write(
         shape.iter().rev().for_each(|&size| header.size(size));
         header.u32(tensor_type(name, value)?);
         header.size(offset);
-        offset += value
-            .storage()
-            .spec()
-            .byte_len()
-            .next_multiple_of(DEFAULT_ALIGNMENT);
+        let bytes: usize = value.storage().iter().map(|it| it.spec().byte_len()).sum();
+        offset += bytes.next_multiple_of(DEFAULT_ALIGNMENT);
     }
     write_atomically(path, |file| {
         let mut write_padded = |bytes: &[u8]| {
@@ -55,7 +52,10 @@ pub(crate) fn write(
         };
         write_padded(&header.0)?;
         for entry in tensors {
-            write_padded(&rearrange(entry, entry.value.storage().to_bytes()?))?;
+            let mut blocks = entry.value.storage().into_iter().map(Tensor::to_bytes);
+            let mut bytes = blocks.next().transpose()?.unwrap_or_default();
+            blocks.try_for_each(|block| block.map(|block| bytes.extend(block)))?;
+            write_padded(&rearrange(entry, bytes))?;
         }
         Ok(())
     })
@@ -63,9 +63,10 @@ pub(crate) fn write(
 
 fn tensor_type(name: &str, value: &ParameterValue) -> Result<u32> {
     let encoding = Encoding::of(value);
-    let kind = match value {
-        ParameterValue::Dense(tensor) => tensor.dtype().name(),
-        ParameterValue::Quantized(matrix) => matrix.format().name(),
+    let kind = match &encoding {
+        Encoding::Dense(dtype) => dtype.name(),
+        Encoding::Quantized(format) => format.name(),
+        Encoding::Unknown(name) => name,
     };
     let known = TYPES
         .iter()

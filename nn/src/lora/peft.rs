@@ -202,7 +202,7 @@ fn changed_bases(
             let saved = stored.upload(held.device())?.to_dense()?;
             let is_same = match held {
                 ParameterValue::Dense(held) => are_equal(held, &saved)?,
-                ParameterValue::Quantized(_) => false,
+                _ => false,
             };
             if !is_same {
                 changed.insert(layer.weight.name().into(), saved);

@@ -17,11 +17,12 @@ struct Minimal {
     cpu: Arc<dyn Backend>,
     stores: &'static [DType],
     bytes_allocated: AtomicUsize,
+    max_buffer_bytes: u64,
 }
 
 impl Backend for Minimal {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new("minimal", 0, DeviceKind::Gpu)
+        DeviceInfo::new("minimal", 0, DeviceKind::Gpu).with_max_buffer_bytes(self.max_buffer_bytes)
     }
 
     fn supports_dtype(&self, dtype: DType) -> bool {
@@ -74,10 +75,15 @@ impl Backend for Minimal {
 }
 
 fn minimal(stores: &'static [DType]) -> (Device, Arc<Minimal>) {
+    limited(stores, u64::MAX)
+}
+
+fn limited(stores: &'static [DType], max_buffer_bytes: u64) -> (Device, Arc<Minimal>) {
     let backend = Arc::new(Minimal {
         cpu: support::device().backend().clone(),
         stores,
         bytes_allocated: AtomicUsize::new(0),
+        max_buffer_bytes,
     });
     (Device::new(backend.clone()), backend)
 }
@@ -188,5 +194,32 @@ fn smollm2_generates_its_tokens_in_under_10_mib_each() -> Result<()> {
     let most = allocated[1..].iter().max().unwrap();
     println!("at most {most} bytes a token");
     assert!(*most < 10 << 20);
+    Ok(())
+}
+
+#[test]
+fn a_matrix_over_the_buffer_limit_loads_in_blocks() -> Result<()> {
+    let changes = serde_json::json!({"vocab_size": 5000, "tie_word_embeddings": true});
+    let (folder, config) = (
+        support::folder_with(&changes),
+        support::config_with(&changes),
+    );
+    let builder = tensorjack_nn::Builder::seeded(0, &support::device());
+    let whole = Llama::new(tensorjack_nn::LlamaConfig::from_json(&config)?, &builder)?;
+    whole.save(&folder.path().join("model.safetensors"))?;
+    let split = Llama::load(&folder, WeightOptions::new(), &limited(&[], 256 << 10).0)?;
+    assert_refused(split.parameters()[0].tensor(), "too large for one buffer");
+    let file = folder.path().join("model.gguf");
+    split.save_gguf(&file, Default::default())?;
+    let run = |model: &Llama, ids: &[u32]| {
+        let ids = Tensor::from_vec(ids.to_vec(), [1, ids.len()], model.device())?;
+        model.forward(&ids)?.to_vec::<f32>()
+    };
+    // The ends of each of the three blocks.
+    let ids = [0, 1666, 1667, 3333, 3334, 4999];
+    for model in [&split, &support::load(&file)?] {
+        assert_close(&run(model, &ids)?, &run(&whole, &ids)?, "logits");
+    }
+    assert_refused(run(&split, &[5000]), "out of range");
     Ok(())
 }

@@ -86,7 +86,7 @@ impl Decoder {
                 ParameterValue::Quantized(old) => {
                     WeightFormat::Quantized(old.format()).convert(scaled)?
                 }
-                ParameterValue::Dense(_) => scaled,
+                _ => scaled,
             };
         }
         let mut shape = value.shape();
