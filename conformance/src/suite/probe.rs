@@ -73,7 +73,7 @@ impl Trace {
 impl Hook for Trace {
     fn launch(&self, launch: &Launch<'_>, inputs: &mut [Operand]) -> Result<Vec<Buffer>> {
         self.kernels().insert(kernel_name(launch.op));
-        let bytes = launch.outputs.iter().map(Spec::byte_len).sum();
+        let bytes = room_for(launch.op, launch.outputs);
         if self.vast.load(Relaxed) && bytes >= host::LARGE_BYTES {
             // Memory is taken only as queued kernels write to it.
             launch.backend.synchronize()?;
@@ -86,6 +86,14 @@ impl Hook for Trace {
             }
             error => error,
         })
+    }
+}
+
+/// The bytes to find room for. A sort's keys and positions may take several times its results.
+fn room_for(op: &Op, outputs: &[Spec]) -> usize {
+    match (op, outputs) {
+        (Op::Primitive(Primitive::Sort { .. }), [values, ..]) => values.numel().saturating_mul(16),
+        _ => outputs.iter().map(Spec::byte_len).sum(),
     }
 }
 
