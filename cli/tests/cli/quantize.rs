@@ -122,3 +122,30 @@ fn what_sentencepiece_does_to_a_text_is_kept_or_refused() {
     model.set("tokenizer.json", "normalizer", json!({"type": "Lowercase"}));
     quantize(&model, "f32").assert_refused("Lowercase");
 }
+
+/// The first release wrote each file from a random model, and `generate` on it gave the JSON.
+#[test]
+fn files_of_the_first_release_give_its_results() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/data/gguf-v1");
+    for name in ["bpe", "spm"] {
+        let expected: serde_json::Value = read_json(folder.join(format!("{name}.json"))).unwrap();
+        let flags = [
+            "generate",
+            "--chat",
+            "--exact-activations",
+            "--max-tokens",
+            "20",
+        ];
+        let mut command = on_model(&folder.join(format!("{name}.gguf")), &flags);
+        let result = command
+            .args(["--prompt", "the  theater</s>thé 123 🙂"])
+            .json();
+        for key in ["prompt_tokens", "tokens", "text"] {
+            assert_eq!(result[key], expected[key], "{name}");
+        }
+        for (id, logit) in expected["top_logits"].as_object().unwrap() {
+            let error = result["top_logits"][id].as_f64().unwrap() - logit.as_f64().unwrap();
+            assert!(error.abs() < 1e-4, "{name}");
+        }
+    }
+}
