@@ -143,7 +143,7 @@ fn select_and_split_take_the_right_parts() -> Result<()> {
 
 #[test]
 fn a_large_selected_slice_and_its_source_are_updated_apart() -> Result<()> {
-    let (device, len) = (device()?, 1 << 15);
+    let (device, len) = (tensorjack_cpu::device()?, 1 << 15);
     let mut table = Tensor::arange(0, 4 * len, 1, DType::I32, &device)?.reshape([4, len])?;
     let index = Tensor::from_vec(vec![1_u32], [1], &device)?;
     let pick = |table: &Tensor| table.narrow(0, 1, 3)?.index_select(0, &index);

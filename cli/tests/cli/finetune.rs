@@ -295,11 +295,11 @@ fn chats_are_learned_as_their_authors_meant() {
         train(&record.replace(": 1}", ": 0.5}")),
         "message 4: `weight` is 0.5",
     );
-    let log = train(&record.replace("gpt", "asistant"))
+    let log = train(&record.replace("gpt", "helper"))
         .output()
         .unwrap()
         .stderr;
-    assert!(String::from_utf8_lossy(&log).contains("\"asistant\" is unknown"));
+    assert!(String::from_utf8_lossy(&log).contains("\"helper\" is unknown"));
 }
 
 #[test]

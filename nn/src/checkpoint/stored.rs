@@ -73,6 +73,10 @@ impl Stored {
             Data::RowMajor(bytes.part(0, 0)?)
         } else if is_row_major {
             Data::RowMajor(bytes.part(0, len)?)
+        } else if len > bytes.as_ref().len() {
+            // A few bytes could claim any amount of memory.
+            let encoding = Encoding::Unknown("expanded view".into());
+            return Some(Self::new(bytes.part(0, 0)?, shape, encoding));
         } else {
             let span = last.checked_add(1)?.checked_mul(dtype.size())?;
             Data::Strided(bytes.part(0, span)?, strides, dtype.size())
@@ -229,10 +233,10 @@ impl Stored {
             }
             Data::Stacked(parts) => {
                 let height = self.rows() / parts.len();
-                for index in rows.start / height..rows.end.div_ceil(height) {
-                    let start = index * height;
+                let starts = (0..rows.end).step_by(height);
+                for (start, part) in starts.zip(parts).skip(rows.start / height) {
                     let own = rows.start.saturating_sub(start)..height.min(rows.end - start);
-                    let piece = parts[index].row_bytes(own.clone())?;
+                    let piece = part.row_bytes(own.clone())?;
                     if bytes.is_empty() {
                         self.reserve(&mut bytes, piece.len() / own.len() * rows.len())?;
                     }

@@ -39,6 +39,7 @@ fn both_formats_give_views_parameters_and_scalars() -> Result<()> {
         );
         assert_eq!(read(&bytes, "half")?, (vec![2], vec![1.5, -2.0]));
         assert_eq!(read(&bytes, "count")?, (vec![], vec![7.0]));
+        assert_refused(read(&bytes, "expanded"), "expanded view");
         assert_refused(read(&bytes, "short"), "unsupported type ShortStorage");
     }
     Ok(())

@@ -166,6 +166,7 @@ def write_pickles() -> None:
         "permuted": table.permute(2, 0, 1),
         "slice": table[1, 1:, ::2],
         "half": torch.nn.Parameter(torch.tensor([1.5, -2.0], dtype=torch.bfloat16)),
+        "expanded": torch.zeros(1).expand(1 << 40),
         "count": torch.tensor(7),
         "short": torch.tensor([1], dtype=torch.int16),
     }
