@@ -121,7 +121,9 @@ fn of_a_model(rng: &mut Rng) -> Option<Drawn> {
     let dtype = dtypes
         .iter()
         .find(|&&dtype| !form.layouts(dtype, dtypes).is_empty())?;
-    Some((op, *dtype, form.plain_layout(), form.clone()))
+    // A made-up vocabulary may have fewer tokens than sampling takes.
+    let is_accepted = form.is_accepted(op, *dtype);
+    is_accepted.then(|| (*op, *dtype, form.plain_layout(), form.clone()))
 }
 
 #[cfg(test)]
@@ -143,6 +145,16 @@ mod tests {
                 ("index_add", true) => assert!(layout != Layout::Broadcast),
                 _ => {}
             }
+        }
+    }
+
+    #[test]
+    fn a_made_up_model_makes_only_valid_calls() {
+        let drawn = (0..1000).filter_map(|it| of_a_model(&mut Rng::from_name(&it.to_string())));
+        let sampling: Vec<_> = drawn.filter(|it| it.0 == "topk").collect();
+        assert!(sampling.len() > 5);
+        for (op, dtype, _, form) in sampling {
+            assert!(form.is_accepted(op, dtype));
         }
     }
 }

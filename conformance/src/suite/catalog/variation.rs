@@ -194,6 +194,11 @@ impl Form {
                 || oracle::evaluate(&self.case("", op, dtype, Layout::Contiguous)).is_ok())
     }
 
+    /// Whether the interface takes the call.
+    pub fn is_accepted(&self, op: &str, dtype: DType) -> bool {
+        self.dry_run(op, dtype).is_ok()
+    }
+
     pub fn has_fraction(&self) -> bool {
         let mut numbers = self.attributes.values().filter_map(Value::as_f64);
         numbers.any(|number| number.fract() != 0.0)
