@@ -148,7 +148,7 @@ fn tidy(message: &Value, number: usize) -> Result<(Value, bool)> {
     let weight = match field("weight") {
         unset if unset.is_undefined() || unset.is_none() => true,
         weight if [0, 1].map(Value::from).contains(&weight) => weight.is_true(),
-        other => bail!("message {number}: `weight` is {other}; expected 0 or 1"),
+        other => bail!("message {number}: `weight` is {other:?}; expected 0 or 1"),
     };
     let spelt = role(message).trim().to_lowercase();
     let usual = ROLES
