@@ -19,14 +19,7 @@ fn families() -> impl Iterator<Item = (TinyModel, Checkpoint)> {
     assert_eq!(folders.len(), 9);
     folders.into_iter().map(|folder| {
         let model = TinyModel::new();
-        for file in ["config.json", "model.safetensors"] {
-            fs::copy(folder.join(file), model.file(file)).unwrap();
-        }
-        let vocab: serde_json::Value = (0..40).map(|id| (id.to_string(), id)).collect();
-        let words = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "0"});
-        let tokenizer = json!({"model": words, "pre_tokenizer": {"type": "Whitespace"}});
-        fs::write(model.file("tokenizer.json"), tokenizer.to_string()).unwrap();
-        fs::remove_file(model.file("tokenizer_config.json")).unwrap();
+        model.become_family(&folder);
         (
             model,
             Checkpoint::open(folder.join("expected.safetensors")).unwrap(),

@@ -371,3 +371,17 @@ fn another_matrix_another_first_adapter_or_a_second_run_is_refused() {
         "another --model",
     );
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_long_record_takes_little_memory() {
+    let model = TinyModel::new();
+    let record = json!({"text": TEXT.repeat((2 << 20) / TEXT.len())}).to_string();
+    let flags = "--context 8 --steps 1 --threads 1 --backend cpu";
+    let run = finetune(&model, ("data.jsonl", &record), "out", flags);
+    // Tokenized whole, the record needs more than twice this.
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"ulimit -d 100000 && exec "$0" "$@""#]);
+    limited.arg(run.get_program()).args(run.get_args());
+    assert_eq!(losses(&limited.json()).len(), 1);
+}

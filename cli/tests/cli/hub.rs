@@ -430,3 +430,17 @@ fn a_config_that_cannot_run_is_refused_before_anything_else_is_fetched() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("model_type is \"mamba\""));
     assert!(requests.try_iter().all(|it| it.contains("/config.json")));
 }
+
+#[test]
+fn a_model_with_only_pytorchs_file_loads_from_a_folder_and_by_name() {
+    let (model, cache) = (TinyModel::new(), TempDir::new().unwrap());
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../nn/tests/nn/data");
+    model.become_family(&data.join("families/gpt2"));
+    let expected = model.command(&GENERATE).json();
+    fs::remove_file(model.file(WEIGHTS)).unwrap();
+    fs::copy(data.join("gpt2.bin"), model.file("pytorch_model.bin")).unwrap();
+    assert_eq!(model.command(&GENERATE).json(), expected);
+    let address = serve(model.path().into());
+    let mut by_name = from_hub("someone/tiny", &address, &cache, "0");
+    assert_eq!(by_name.json(), expected);
+}

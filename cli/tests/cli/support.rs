@@ -179,6 +179,18 @@ impl TinyModel {
         model
     }
 
+    /// Puts one of `tensorjack-nn`'s models in the folder. Its tokens are its ids as words.
+    pub fn become_family(&self, folder: &Path) {
+        for file in ["config.json", "model.safetensors"] {
+            fs::copy(folder.join(file), self.file(file)).unwrap();
+        }
+        let vocab: Value = (0..40).map(|id| (id.to_string(), id)).collect();
+        let words = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "0"});
+        let tokenizer = json!({"model": words, "pre_tokenizer": {"type": "Whitespace"}});
+        fs::write(self.file("tokenizer.json"), tokenizer.to_string()).unwrap();
+        fs::remove_file(self.file("tokenizer_config.json")).unwrap();
+    }
+
     pub fn path(&self) -> &Path {
         self.folder.path()
     }

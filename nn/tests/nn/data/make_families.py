@@ -159,7 +159,9 @@ def write(family: str, shared: dict[str, Any], own: dict[str, Any]) -> None:
 
 
 def write_pickles() -> None:
-    """The same few tensors in both of PyTorch's formats."""
+    """The same few tensors in both of PyTorch's formats, and GPT-2, whose head is tied."""
+    gpt2 = AutoModelForCausalLM.from_pretrained(HERE / "families/gpt2", dtype=torch.bfloat16)
+    torch.save(gpt2.state_dict(), HERE / "gpt2.bin")
     table = torch.arange(24.0).view(2, 3, 4)
     weights = {
         "whole": table,
