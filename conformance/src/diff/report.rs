@@ -1,5 +1,7 @@
 //! What a diff found, as text and as JSON.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
@@ -70,6 +72,50 @@ impl DiffReport {
         self.comparisons.iter().find(|each| each.diverges())
     }
 
+    /// The first path whose relative error is above rounding, and 30 times that of any before. A small
+    /// mistake shows here long before it diverges.
+    pub fn first_jump(&self) -> Option<&Comparison> {
+        const ROUNDING: f64 = 1e-5;
+        let mut largest = 0.0_f64;
+        self.comparisons.iter().find(|each| {
+            let (error, before) = (each.relative_error().unwrap_or(0.0), largest);
+            largest = largest.max(error);
+            self.in_execution_order && error > ROUNDING && error > 30.0 * before
+        })
+    }
+
+    /// The prefix of one side's paths, and what to read it as, that would pair up the most of those left over.
+    fn likely_rename(&self) -> Option<(&str, &str)> {
+        /// Each way to cut a path at a dot, or not at all, as its prefix and the rest.
+        fn cuts(path: &str) -> impl Iterator<Item = (&str, &str)> {
+            let dots = path.match_indices('.').take(3);
+            [("", path)]
+                .into_iter()
+                .chain(dots.map(|(at, _)| (&path[..at], &path[at + 1..])))
+        }
+        let mut prefixes = BTreeMap::<_, Vec<_>>::new();
+        for (prefix, rest) in self.only_expected.iter().flat_map(|it| cuts(it)) {
+            // An ending that many paths share says nothing, and would make the search quadratic.
+            let known = prefixes.entry(rest).or_default();
+            known.extend((known.len() < 8).then_some(prefix));
+        }
+        let mut votes = BTreeMap::<_, usize>::new();
+        for (own, rest) in self.only_actual.iter().flat_map(|it| cuts(it)) {
+            for &other in prefixes.get(rest).into_iter().flatten() {
+                let pair = if own.is_empty() {
+                    (other, own)
+                } else {
+                    (own, other)
+                };
+                *votes.entry(pair).or_default() += 1;
+            }
+        }
+        let best = votes
+            .into_iter()
+            .max_by_key(|&((from, to), count)| (count, Reverse(from.len() + to.len())))?;
+        (best.1 > self.comparisons.len()).then_some(best.0)
+    }
+
     /// Every path that both sides have, in the execution order of the expected side, or failing
     /// that, of the actual side. If neither records one, they are in order of name and number.
     pub fn comparisons(&self) -> &[Comparison] {
@@ -121,6 +167,32 @@ impl DiffReport {
                     }
                 }
             }
+            let diverging = self.first_divergence().map(Comparison::path);
+            let mut until = self
+                .comparisons
+                .iter()
+                .take_while(|it| Some(it.path()) != diverging);
+            if let Some(jump) = self
+                .first_jump()
+                .filter(|jump| until.any(|it| it.path() == jump.path()))
+            {
+                let (path, error) = (jump.path(), jump.relative_error().unwrap_or_default());
+                write!(
+                    f,
+                    "\nthe relative error first jumps at {path}, to {error:.1e}"
+                )?;
+            }
+            let unpaired = self.only_expected.len().min(self.only_actual.len());
+            if unpaired > compared {
+                write!(
+                    f,
+                    "\nonly {compared} of {} paths were compared",
+                    compared + unpaired
+                )?;
+                if let Some((from, to)) = self.likely_rename() {
+                    write!(f, "; try --rename {from}={to}")?;
+                }
+            }
             match &self.first_nan {
                 Some(Nan { path, side, index }) => {
                     write!(f, "\nfirst NaN: {path} at {index:?}, in {side}")
@@ -159,6 +231,7 @@ impl Serialize for DiffReport {
         map.serialize_entry("version", &1)?;
         map.serialize_entry("passed", &self.passed())?;
         map.serialize_entry("first_divergence", &first)?;
+        map.serialize_entry("first_jump", &self.first_jump().map(Comparison::path))?;
         map.serialize_entry("first_nan", &self.first_nan)?;
         map.serialize_entry("compared", &self.comparisons.len())?;
         map.serialize_entry("missing", &missing)?;

@@ -215,3 +215,61 @@ fn the_page_plots_each_path_and_keeps_names_as_text() {
     assert_eq!(page.matches(r#"<rect class="diverges""#).count(), 2);
     assert_eq!(page.matches(r#"<rect class="within""#).count(), 1);
 }
+
+#[test]
+fn a_small_mistake_is_reported_where_the_error_jumps() {
+    let expected = numbers([
+        ("a", 1.0),
+        ("b", 1.0),
+        ("norm", 1.0),
+        ("c", 1.0),
+        ("d", 1.0),
+    ]);
+    let report = |norm, last| {
+        let actual = numbers([
+            ("a", 1.0),
+            ("b", 1.0000002),
+            ("norm", norm),
+            ("c", 1.000005),
+            ("d", last),
+        ]);
+        Diff::new().compare_sets(&expected, &actual).unwrap()
+    };
+    let grown = report(1.0001, 1.01);
+    assert_eq!(
+        (first(&grown), grown.first_jump().map(Comparison::path)),
+        (Some("d"), Some("norm"))
+    );
+    assert!(grown.to_string().contains("first jumps at norm, to 1.0e-4"));
+    assert!(!report(1.0, 1.01).to_string().contains("jumps"));
+    assert!(report(1.000002, 1.00002).first_jump().is_none());
+}
+
+#[test]
+fn comparing_few_paths_says_so_and_suggests_the_rename() {
+    let under = |prefix: &str| {
+        let paths = ["h.0.mlp", "h.1.mlp", "ln_f"].map(|it| format!("{prefix}{it}"));
+        numbers([
+            (&paths[0], 1.0),
+            (&paths[1], 1.0),
+            (&paths[2], 1.0),
+            ("logits", 1.0),
+        ])
+    };
+    for (expected, actual, hint) in [
+        ("transformer.", "model.", "model=transformer"),
+        ("transformer.", "", "transformer="),
+        ("", "a.b.", "a.b="),
+    ] {
+        let report = Diff::new()
+            .compare_sets(&under(expected), &under(actual))
+            .unwrap()
+            .to_string();
+        assert!(
+            report.ends_with(&format!(
+                "only 1 of 4 paths were compared; try --rename {hint}"
+            )),
+            "{report}"
+        );
+    }
+}
