@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tensorjack::{CoreError, Result, Tensor};
 
-use crate::graph::{Backward, Edge, Kind, Node};
+use crate::graph::{Backward, Edge, Graph, Kind, Node};
 use crate::record::{edge_of, is_tracked, tracked, untracked};
 use crate::walk::refusal;
 
@@ -13,6 +13,7 @@ use crate::walk::refusal;
 /// `forward` gets `inputs` untracked. It gives its results and a function, which keeps whatever it
 /// needs by capturing it. That function maps one gradient for each result to one for each input,
 /// of the input's shape and dtype. `None` makes asking for that input's gradient an error.
+/// So is a second derivative through the op.
 ///
 /// ```
 /// use tensorjack::{Result, Tensor};
@@ -69,7 +70,7 @@ fn checked(
     let outline = |tensor: &Tensor| (tensor.spec(), untracked(tensor).device().clone());
     let inputs: Vec<_> = inputs.iter().map(outline).collect();
     let results: Vec<_> = results.iter().map(outline).collect();
-    Arc::new(move |arriving, _| {
+    Arc::new(move |arriving, _, at| {
         let arriving =
             arriving
                 .iter()
@@ -78,7 +79,8 @@ fn checked(
                     Some(gradient) => gradient.cast(spec.dtype()),
                     None => Tensor::zeros(spec.shape(), spec.dtype(), device),
                 });
-        let gradients = backward(&arriving.collect::<Result<Vec<_>>>()?)?;
+        let arriving = arriving.collect::<Result<Vec<_>>>()?;
+        let gradients = backward(&arriving.iter().map(untracked).collect::<Vec<_>>())?;
         let fits = |(gradient, input): (&Option<Tensor>, _)| {
             gradient
                 .as_ref()
@@ -89,9 +91,17 @@ fn checked(
                 "the backward of {name} gave {gradients:?} for inputs of {inputs:?}"
             )));
         }
-        Ok(gradients
-            .iter()
-            .map(|gradient| gradient.as_ref().map(untracked))
-            .collect())
+        let settle = |gradient: &Tensor| {
+            if at.graph() != Graph::Extend {
+                return untracked(gradient);
+            }
+            // What the function captured is untracked, so differentiating it would leave terms out.
+            let sources = arriving.iter().map(|it| edge_of(it).cloned());
+            let sources = sources.chain(at.operands().iter().cloned()).collect();
+            let name = format!("the backward of {name}");
+            let node = Node::new(&name, Kind::Opaque, sources, std::slice::from_ref(gradient));
+            tracked(gradient, Edge { node, output: 0 })
+        };
+        Ok(gradients.iter().map(|it| it.as_ref().map(settle)).collect())
     })
 }

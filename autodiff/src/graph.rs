@@ -4,12 +4,74 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tensorjack::{Result, Spec, Tensor};
 
+use crate::record::tracked;
+
 /// Maps the gradients of an op's results to those of the operands that are wanted.
 ///
 /// Gradients of half types travel as `f32`. One may be given back in any float dtype, and in any
 /// shape that its operand broadcasts to.
-pub(crate) type Backward =
-    Arc<dyn Fn(Vec<Option<Tensor>>, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+pub(crate) type Backward = Arc<
+    dyn Fn(Vec<Option<Tensor>>, &[bool], Pass<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync,
+>;
+
+/// What a backward pass does to the graph that it goes through.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Graph {
+    /// Frees what each op saved as soon as it has been used. A second pass is an error.
+    Free,
+    /// Keeps it, for another pass.
+    #[doc(alias = "retain_graph")]
+    Keep,
+    /// Keeps it, and records the pass itself, so that the gradients can be differentiated again.
+    #[doc(alias = "create_graph")]
+    Extend,
+}
+
+/// A backward pass at one node.
+///
+/// Rules save untracked tensors, since a node that held its own result would never be dropped.
+/// A pass that is recorded tracks them again through this.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass<'a> {
+    node: &'a Arc<Node>,
+    extends: bool,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(node: &'a Arc<Node>, graph: Graph) -> Self {
+        let extends = graph == Graph::Extend;
+        Self { node, extends }
+    }
+
+    /// What a pass inside this node's rule does to the graph that the rule has made.
+    pub fn graph(self) -> Graph {
+        if self.extends {
+            Graph::Extend
+        } else {
+            Graph::Free
+        }
+    }
+
+    pub fn operands(self) -> &'a [Option<Edge>] {
+        &self.node.operands
+    }
+
+    pub fn operand(self, position: usize, value: &Tensor) -> Tensor {
+        match &self.node.operands[position] {
+            Some(edge) if self.extends => tracked(value, edge.clone()),
+            _ => value.clone(),
+        }
+    }
+
+    pub fn result(self, value: &Tensor) -> Tensor {
+        if !self.extends {
+            return value.clone();
+        }
+        let node = self.node.clone();
+        tracked(value, Edge { node, output: 0 })
+    }
+}
 
 /// One result of one node. A tracked tensor holds one in its slot.
 #[derive(Clone)]

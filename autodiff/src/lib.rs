@@ -16,17 +16,21 @@
 //! gives an untracked tensor again.
 //!
 //! A gradient is right or is an error. A custom op is differentiated through its portable version,
-//! unless it is wrapped in [`custom_backward`]. Gradients are not themselves tracked, so there are
-//! no second derivatives.
+//! unless it is wrapped in [`custom_backward`]. [`tracked_grad`] gives second derivatives, [`vjp`] a
+//! vector-Jacobian product, and [`checkpoint`] trades time for memory.
 
 mod check;
+mod checkpoint;
 mod custom;
+mod differentiate;
 mod graph;
 mod record;
 mod rules;
 mod walk;
 
 pub use check::GradientCheck;
+pub use checkpoint::checkpoint;
 pub use custom::custom_backward;
+pub use differentiate::{backward, grad, tracked_grad, vjp};
+pub use graph::Graph;
 pub use record::{is_tracked, named_variable, variable};
-pub use walk::{backward, grad};

@@ -6,7 +6,8 @@ use tensorjack::intercept::{Call, Interceptor};
 use tensorjack::op::{Op, Primitive, QuantizedOp, ViewOp};
 use tensorjack::{CoreError, DType, Result, Tensor};
 
-use crate::graph::{Edge, Kind, Node};
+use crate::checkpoint::Segment;
+use crate::graph::{Backward, Edge, Kind, Node};
 use crate::rules;
 
 /// It has no state: the graph hangs from the tensors' slots. One instance serves every variable,
@@ -95,8 +96,14 @@ impl Interceptor for Recorder {
         };
         let flowing = (!results.iter().all(is_discrete)).then(|| {
             let rule = rules::for_op(op, &inputs, &results, &live);
-            let kind = rule.map_or(Kind::Opaque, |rule| Kind::Op(Mutex::new(Some(rule))));
-            Node::new(op.name(), kind, operands, &results)
+            let node = |rule: Option<Backward>| {
+                let kind = rule.map_or(Kind::Opaque, |rule| Kind::Op(Mutex::new(Some(rule))));
+                Node::new(op.name(), kind, operands.clone(), &results)
+            };
+            match Segment::open_on(&results[0]).filter(|_| rule.is_some()) {
+                Some(segment) => segment.defer(op, &inputs, &operands, &results[0], node),
+                None => node(rule),
+            }
         });
         let track = |(output, result)| {
             let node = match &flowing {

@@ -5,57 +5,14 @@ use std::sync::Arc;
 
 use tensorjack::{CoreError, Result, Spec, Tensor};
 
-use crate::graph::{Edge, Kind, Node};
-use crate::record::{edge_of, untracked};
-
-/// The gradient of `loss`, which has one element, with respect to each of `inputs`.
-///
-/// An input is a [`variable`](crate::variable) or any tensor computed from one. Each gradient has
-/// its input's shape, dtype and device, and is not tracked. The graph is kept, so it can be asked again.
-///
-/// It is an error if the loss does not reach an input, or reaches it through an op that has no gradient.
-pub fn grad(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    differentiate(loss, inputs, false)
-}
-
-/// As [`grad`], but frees what each op saved as soon as it has been used, which is what a training
-/// step wants. A second pass through the same ops is an error.
-pub fn backward(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    differentiate(loss, inputs, true)
-}
+use crate::graph::{Edge, Graph, Kind, Node, Pass};
+use crate::record::edge_of;
 
 pub(crate) fn refusal(message: impl Into<String>) -> CoreError {
     CoreError::invalid_argument("grad", message)
 }
 
-fn differentiate(loss: &Tensor, inputs: &[&Tensor], free: bool) -> Result<Vec<Tensor>> {
-    if loss.numel() != 1 || !loss.dtype().is_float() {
-        let origin = edge_of(loss).filter(|edge| !edge.is_live());
-        let origin = origin.map_or(String::new(), |edge| {
-            format!(" from {}, which has no gradient", edge.node.name)
-        });
-        return Err(refusal(format!(
-            "the loss must be a float scalar, got {loss:?}{origin}"
-        )));
-    }
-    let plan = Plan::new(&[loss], inputs)?;
-    if let Some(position) = plan.first_unreached() {
-        let causes: Vec<_> = ["detach"].into_iter().chain(plan.discrete_ops()).collect();
-        return Err(refusal(format!(
-            "the loss does not reach {}: it is unused, or lies behind an op that passes no gradient ({})",
-            describe(position, inputs[position]),
-            causes.join(", ")
-        )));
-    }
-    let gradients = plan.run(vec![untracked(loss).full_like(1)?], free)?;
-    gradients
-        .iter()
-        .zip(inputs)
-        .map(|(gradient, input)| gradient.cast(input.dtype()))
-        .collect()
-}
-
-fn describe(position: usize, input: &Tensor) -> String {
+pub(crate) fn describe(position: usize, input: &Tensor) -> String {
     match edge_of(input).map(|edge| &*edge.node) {
         Some(Node {
             name,
@@ -78,15 +35,16 @@ pub(crate) struct Plan<'a> {
     roots: Vec<Option<&'a Edge>>,
     inputs: Vec<&'a Edge>,
     /// Every node below the roots, each after its operands.
-    nodes: Vec<&'a Node>,
+    nodes: Vec<&'a Arc<Node>>,
     /// The results that a gradient must be carried to.
     wanted: HashSet<Key>,
     /// The nodes that have an operand among `wanted`.
-    steps: Vec<&'a Node>,
+    steps: Vec<&'a Arc<Node>>,
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(roots: &[&'a Tensor], inputs: &[&'a Tensor]) -> Result<Self> {
+    /// Nothing is looked at below the tensors in `floor`.
+    pub fn new(roots: &[&'a Tensor], inputs: &[&'a Tensor], floor: &[&Tensor]) -> Result<Self> {
         let inputs = inputs.iter().enumerate().map(|(position, &input)| {
             let reason = match edge_of(input) {
                 Some(edge) if edge.is_live() => return Ok(edge),
@@ -99,7 +57,8 @@ impl<'a> Plan<'a> {
         });
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let roots: Vec<_> = roots.iter().map(|&root| edge_of(root)).collect();
-        let nodes = operands_first(roots.iter().flatten().copied());
+        let floor = floor.iter().filter_map(|it| Some(key(edge_of(it)?).0));
+        let nodes = operands_first(roots.iter().flatten().copied(), floor.collect());
 
         let mut wanted: HashSet<_> = inputs.iter().copied().map(key).collect();
         let mut steps = Vec::new();
@@ -116,9 +75,7 @@ impl<'a> Plan<'a> {
                         node.name
                     )));
                 }
-                wanted.extend(
-                    (0..node.outputs.len()).map(|output| (std::ptr::from_ref(node), output)),
-                );
+                wanted.extend((0..node.outputs.len()).map(|output| (Arc::as_ptr(node), output)));
                 steps.push(node);
             }
         }
@@ -146,7 +103,7 @@ impl<'a> Plan<'a> {
             .position(|&edge| !reached.contains(&key(edge)))
     }
 
-    fn discrete_ops(&self) -> BTreeSet<&str> {
+    pub fn discrete_ops(&self) -> BTreeSet<&str> {
         let discrete = self
             .nodes
             .iter()
@@ -154,8 +111,8 @@ impl<'a> Plan<'a> {
         discrete.map(|node| node.name.as_str()).collect()
     }
 
-    /// Carries one seed for each root down to the inputs, which must all be reached.
-    pub fn run(self, seeds: Vec<Tensor>, free: bool) -> Result<Vec<Tensor>> {
+    /// Carries one seed for each root down to the inputs. One that is not reached gets `None`.
+    pub fn run(self, seeds: Vec<Tensor>, graph: Graph) -> Result<Vec<Option<Tensor>>> {
         let kept: HashSet<_> = self.inputs.iter().copied().map(key).collect();
         let mut sums = Sums::default();
         for (root, seed) in self.roots.iter().zip(seeds) {
@@ -164,14 +121,14 @@ impl<'a> Plan<'a> {
             }
         }
         for &node in self.steps.iter().rev() {
-            let rule = node.backward(free).ok_or_else(|| {
+            let rule = node.backward(graph == Graph::Free).ok_or_else(|| {
                 refusal(format!(
                     "what {} saved was freed by an earlier `backward`; use `grad` to keep it",
                     node.name
                 ))
             })?;
             let arriving = (0..node.outputs.len()).map(|output| {
-                let key = (std::ptr::from_ref(node), output);
+                let key = (Arc::as_ptr(node), output);
                 if kept.contains(&key) {
                     sums.0.get(&key).cloned()
                 } else {
@@ -183,7 +140,7 @@ impl<'a> Plan<'a> {
                     .is_some_and(|edge| self.wanted.contains(&key(edge)))
             };
             let wanted: Vec<_> = node.operands.iter().map(is_wanted).collect();
-            let gradients = rule(arriving.collect(), &wanted)?;
+            let gradients = rule(arriving.collect(), &wanted, Pass::new(node, graph))?;
             drop(rule);
             for (position, gradient) in gradients
                 .into_iter()
@@ -202,7 +159,7 @@ impl<'a> Plan<'a> {
         Ok(self
             .inputs
             .iter()
-            .map(|&edge| sums.0[&key(edge)].clone())
+            .map(|&edge| sums.0.get(&key(edge)).cloned())
             .collect())
     }
 }
@@ -210,20 +167,23 @@ impl<'a> Plan<'a> {
 /// A depth-first order, with a stack of its own so that a long chain cannot overflow the thread's.
 ///
 /// It depends on the graph's shape alone, so sums of gradients are the same in every run.
-fn operands_first<'a>(roots: impl Iterator<Item = &'a Edge>) -> Vec<&'a Node> {
-    let (mut order, mut seen) = (Vec::new(), HashSet::new());
-    let mut stack: Vec<(&Node, bool)> = roots.map(|edge| (&*edge.node, false)).collect();
+fn operands_first<'a>(
+    roots: impl Iterator<Item = &'a Edge>,
+    mut seen: HashSet<*const Node>,
+) -> Vec<&'a Arc<Node>> {
+    let mut order = Vec::new();
+    let mut stack: Vec<_> = roots.map(|edge| (&edge.node, false)).collect();
     while let Some((node, expanded)) = stack.pop() {
         if expanded {
             order.push(node);
-        } else if seen.insert(std::ptr::from_ref(node)) {
+        } else if seen.insert(Arc::as_ptr(node)) {
             stack.push((node, true));
             stack.extend(
                 node.operands
                     .iter()
                     .flatten()
                     .rev()
-                    .map(|edge| (&*edge.node, false)),
+                    .map(|edge| (&edge.node, false)),
             );
         }
     }

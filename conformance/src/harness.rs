@@ -47,7 +47,7 @@ macro_rules! conformance_tests {
         #[cfg(test)]
         mod conformance {
             $crate::__family_tests!(
-                movement elementwise reduction indexing product transformer vision quantized fusion grown models limits history contracts
+                movement elementwise reduction indexing product transformer vision quantized fusion extended grown models limits history contracts
             );
 
             #[test]

@@ -55,18 +55,23 @@ pub use error::{Cause, CoreError, Result};
 pub use host::{Element, HostBytes};
 pub use layout::Layout;
 pub use op::product::Weight;
+pub use op::resample::{GridPadding, InterpolateOptions, Interpolation};
 pub use op::transformer::AttentionOptions;
-pub use op::vision::{ConvOptions, PoolOptions};
+pub use op::vision::{ConvOptions, Pool1dOptions, PoolOptions};
 pub use quant::{Dequantize, Quantize};
 pub use scalar::Scalar;
 pub use select::{BackendStatus, DeviceConfig, backends, get_device, register, warn_if_cpu};
 pub use shape::{Dim, MAX_ELEMENTS, MAX_RANK, Spec};
-pub use tensor::{Argument, Tensor};
+pub use tensor::{Argument, LossReduction, PadMode, Tensor};
 
-/// For [`register_backend!`] alone.
+/// For the macros alone.
 #[doc(hidden)]
 pub mod __private {
     pub use inventory;
+
+    pub fn signed(size: impl crate::Dim) -> i64 {
+        size.signed()
+    }
 
     pub struct Linked(pub &'static dyn crate::backend::Provider);
     inventory::collect!(Linked);

@@ -19,6 +19,23 @@ pub const MAX_ELEMENTS: usize = if usize::BITS >= 64 {
 /// Negative dims and positions count from the end.
 pub trait Dim: sealed::Sealed + Copy {}
 
+/// Sizes of several integer types as one array, so that a `usize` can stand beside a -1.
+///
+/// ```
+/// # use tensorjack::{Result, Tensor, shape};
+/// fn split_heads(x: &Tensor) -> Result<Tensor> {
+///     let [batch, positions, _] = x.sizes()?;
+///     x.reshape(shape![batch, positions, 12, -1])
+/// }
+/// assert_eq!(shape![2_usize, -1], [2, -1]);
+/// ```
+#[macro_export]
+macro_rules! shape {
+    ($($size:expr),+ $(,)?) => {
+        [$($crate::__private::signed($size)),+]
+    };
+}
+
 pub(crate) mod sealed {
     pub trait Sealed {
         fn signed(self) -> i64;

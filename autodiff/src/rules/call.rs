@@ -7,18 +7,18 @@ use tensorjack::Tensor;
 use tensorjack::op::BackwardOp;
 use tensorjack::op::Op;
 
-use crate::graph::Backward;
+use crate::graph::{Backward, Pass};
 
 /// The gradient of one operand, from the gradient of the op's first result.
-pub(super) type Partial = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+pub(super) type Partial = Box<dyn Fn(&Tensor, Pass<'_>) -> Result<Tensor> + Send + Sync>;
 
 pub(super) fn partial(
-    rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    rule: impl Fn(&Tensor, Pass<'_>) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Option<Partial> {
     Some(Box::new(rule))
 }
 
-pub(super) fn pass(gradient: &Tensor) -> Result<Tensor> {
+pub(super) fn pass(gradient: &Tensor, _: Pass<'_>) -> Result<Tensor> {
     Ok(gradient.clone())
 }
 
@@ -29,10 +29,10 @@ pub(super) fn zeros(shape: &[usize], gradient: &Tensor) -> Result<Tensor> {
 
 /// A rule whose gradients share work. It gets the gradient of the op's first result.
 pub(super) fn joint(
-    rule: impl Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+    rule: impl Fn(&Tensor, &[bool], Pass<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) -> Backward {
-    Arc::new(move |arriving, wanted| match &arriving[0] {
-        Some(gradient) => rule(gradient, wanted),
+    Arc::new(move |arriving, wanted, at| match &arriving[0] {
+        Some(gradient) => rule(gradient, wanted, at),
         None => Ok(vec![None; wanted.len()]),
     })
 }
@@ -48,15 +48,24 @@ pub(super) struct Call<'a> {
 
 impl Call<'_> {
     pub(super) fn input(&self, position: usize) -> Saved {
-        Saved::Value(self.inputs[position].clone())
+        Saved::Operand(self.operand(position))
+    }
+
+    pub(super) fn operand(&self, position: usize) -> Operand {
+        let value = self.inputs[position].clone();
+        Operand { position, value }
+    }
+
+    pub(super) fn operands(&self) -> Vec<Operand> {
+        (0..self.inputs.len()).map(|at| self.operand(at)).collect()
     }
 
     pub(super) fn result(&self) -> Saved {
         let result = &self.results[0];
         if result.dtype() == result.dtype().accumulator() {
-            Saved::Value(result.clone())
+            Saved::Result(result.clone())
         } else {
-            Saved::Recomputed(self.op.clone(), self.inputs.to_vec())
+            Saved::Recomputed(self.op.clone(), self.operands())
         }
     }
 
@@ -72,13 +81,13 @@ impl Call<'_> {
             .iter()
             .map(|&live| parts.next().flatten().filter(|_| live))
             .collect();
-        joint(move |gradient, wanted| {
+        joint(move |gradient, wanted, at| {
             let parts = parts.iter().zip(wanted);
             parts
                 .map(|(part, &wanted)| {
                     part.as_ref()
                         .filter(|_| wanted)
-                        .map(|part| part(gradient))
+                        .map(|part| part(gradient, at))
                         .transpose()
                 })
                 .collect()
@@ -88,17 +97,24 @@ impl Call<'_> {
     /// A rule for the first operand alone.
     pub(super) fn single(
         &self,
-        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+        rule: impl Fn(&Tensor, Pass<'_>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Backward {
         self.each([partial(rule)])
     }
 
     /// The rule of an op that has a backward op, which takes the first `kept` operands, the
-    /// gradient and then any `rest`. Operands stay in their dtypes.
-    pub(super) fn through(&self, op: BackwardOp, kept: usize, rest: &[Tensor]) -> Backward {
-        let (op, first, rest) = (Op::from(op), self.inputs[..kept].to_vec(), rest.to_vec());
-        joint(move |g, wanted| {
-            let operands: Vec<_> = first.iter().chain([g]).chain(&rest).collect();
+    /// gradient and then the rest, unless it keeps none. Operands stay in their dtypes.
+    pub(super) fn through(&self, op: BackwardOp, kept: usize) -> Backward {
+        let saved = if kept == 0 {
+            Vec::new()
+        } else {
+            self.operands()
+        };
+        let op = Op::from(op);
+        joint(move |g, wanted, at| {
+            let saved: Vec<_> = saved.iter().map(|it| it.as_held(at)).collect();
+            let (first, rest) = saved.split_at(kept);
+            let operands: Vec<_> = first.iter().chain([g]).chain(rest).collect();
             let mut gradients = Tensor::apply(&op, &operands, g.device())?.into_iter();
             Ok(wanted.iter().map(|_| gradients.next()).collect())
         })
@@ -111,7 +127,7 @@ impl Call<'_> {
             .iter()
             .map(|input| (input.spec(), input.device().clone()))
             .collect();
-        Arc::new(move |_, wanted| {
+        Arc::new(move |_, wanted, _| {
             let zeros = inputs.iter().zip(wanted).map(|((spec, device), &wanted)| {
                 wanted
                     .then(|| Tensor::zeros(spec.shape(), spec.dtype(), device))
@@ -122,25 +138,40 @@ impl Call<'_> {
     }
 }
 
+/// An operand, kept for the backward pass.
+#[derive(Clone)]
+pub(super) struct Operand {
+    position: usize,
+    value: Tensor,
+}
+
+impl Operand {
+    /// The value in its own dtype.
+    pub(super) fn as_held(&self, at: Pass<'_>) -> Tensor {
+        at.operand(self.position, &self.value)
+    }
+}
+
 /// A value kept for the backward pass.
 #[derive(Clone)]
 pub(super) enum Saved {
-    Value(Tensor),
+    Operand(Operand),
+    Result(Tensor),
     /// A half result has lost too much for a formula such as `1 - y * y`, so it is computed again.
-    Recomputed(Op, Vec<Tensor>),
+    Recomputed(Op, Vec<Operand>),
 }
 
 impl Saved {
     /// The value in the dtype that gradients travel in.
-    pub(super) fn get(&self) -> Result<Tensor> {
+    pub(super) fn get(&self, at: Pass<'_>) -> Result<Tensor> {
         match self {
-            Self::Value(value) => widen(value),
+            Self::Operand(operand) => widen(&operand.as_held(at)),
+            Self::Result(value) => Ok(at.result(value)),
             Self::Recomputed(op, inputs) => {
-                let wide = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
-                Ok(
-                    Tensor::apply(op, &wide.iter().collect::<Vec<_>>(), wide[0].device())?
-                        .swap_remove(0),
-                )
+                let wide = inputs.iter().map(|input| widen(&input.as_held(at)));
+                let wide = wide.collect::<Result<Vec<_>>>()?;
+                let operands: Vec<_> = wide.iter().collect();
+                Ok(Tensor::apply(op, &operands, wide[0].device())?.swap_remove(0))
             }
         }
     }

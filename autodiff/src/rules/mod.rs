@@ -7,6 +7,8 @@ mod call;
 mod decomposed;
 mod elementwise;
 mod layout;
+mod linalg;
+mod math;
 mod product;
 mod reduce;
 mod transformer;
@@ -47,7 +49,7 @@ pub(crate) fn for_op(
         Op::View(view) => return layout::view(view, &call),
         Op::ToDevice => {
             let home = inputs[0].device().clone();
-            Some(call.single(move |g| g.to_device(&home)))
+            Some(call.single(move |g, _| g.to_device(&home)))
         }
         Op::Copy(copy) => layout::copy(copy, &call),
         Op::Index(index) => layout::index(index, &call),
@@ -57,6 +59,8 @@ pub(crate) fn for_op(
         Op::Quantized(quantized) => return product::quantized(quantized, &call),
         Op::Transformer(transformer) => transformer::fused(transformer, &call),
         Op::Vision(vision) => vision::composite(vision, &call),
+        Op::Math(math) => math::rule(*math, &call),
+        Op::Linalg(linalg) => linalg::rule(*linalg, &call),
         _ => None,
     };
     rule.or_else(|| op.is_composite().then(|| decomposed::rule(&call)))
@@ -70,7 +74,7 @@ fn for_primitive(primitive: &Primitive, call: &Call<'_>) -> Option<Backward> {
         Primitive::Binary(op) => return elementwise::binary(op, call),
         Primitive::Select => elementwise::select(call),
         Primitive::Reduce { op, dim } => reduce::fold(op, vec![dim], call),
-        Primitive::Scan { dim } => call.single(move |g| g.flip([dim])?.cumsum(dim)?.flip([dim])),
+        Primitive::Scan { dim } => call.single(move |g, _| g.flip([dim])?.cumsum(dim)?.flip([dim])),
         Primitive::Sort { dim, .. } => reduce::ordered(dim, call),
         Primitive::Gather { dim, .. } => layout::gather(dim, call),
         Primitive::Scatter { dim, mode, .. } => layout::scatter(dim, mode, call),

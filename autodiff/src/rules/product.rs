@@ -16,13 +16,13 @@ pub(super) fn matmul(precision: Precision, call: &Call<'_>) -> Backward {
     let (a, b) = (call.input(0), call.input(1));
     let shared = call.inputs[1].rank() == 2;
     call.each([
-        partial(move |g| g.matmul_with(&b.get()?.transpose(-1, -2)?, precision)),
-        partial(move |g| {
+        partial(move |g, at| g.matmul_with(&b.get(at)?.transpose(-1, -2)?, precision)),
+        partial(move |g, at| {
             // One product over all rows, in place of one matrix for each batch and then their sum.
             let (a, g) = if shared {
-                (as_rows(&a.get()?)?, as_rows(g)?)
+                (as_rows(&a.get(at)?)?, as_rows(g)?)
             } else {
-                (a.get()?, g.clone())
+                (a.get(at)?, g.clone())
             };
             a.transpose(-1, -2)?.matmul_with(&g, precision)
         }),
@@ -31,11 +31,11 @@ pub(super) fn matmul(precision: Precision, call: &Call<'_>) -> Backward {
 
 pub(super) fn composite(op: &ProductOp, call: &Call<'_>) -> Option<Backward> {
     let ProductOp::Linear = op else { return None };
-    let (x, weight) = (call.input(0), call.inputs[1].clone());
+    let (x, weight) = (call.input(0), call.operand(1));
     Some(call.each([
         // `linear` takes a narrower weight as it is, where `matmul` would need a wide copy.
-        partial(move |g| g.linear(&weight.transpose(0, 1)?, None)),
-        partial(move |g| as_rows(g)?.transpose(0, 1)?.matmul(&as_rows(&x.get()?)?)),
+        partial(move |g, at| g.linear(&weight.as_held(at).transpose(0, 1)?, None)),
+        partial(move |g, at| as_rows(g)?.transpose(0, 1)?.matmul(&as_rows(&x.get(at)?)?)),
         partial(pass),
     ]))
 }
@@ -54,7 +54,7 @@ pub(super) fn quantized(op: &QuantizedOp, call: &Call<'_>) -> Option<Backward> {
     });
     let packed = call.inputs[1].clone();
     Some(call.each([
-        partial(move |g| Ok(Tensor::apply(&reverse, &[g, &packed], g.device())?.swap_remove(0))),
+        partial(move |g, _| Ok(Tensor::apply(&reverse, &[g, &packed], g.device())?.swap_remove(0))),
         None,
         partial(pass),
     ]))

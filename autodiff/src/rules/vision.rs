@@ -8,7 +8,7 @@ use super::call::{Call, partial};
 
 pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
     let (x, from) = (call.input(0), call.shape(0));
-    let by_bias = partial(|g| g.sum([0, 2, 3], false));
+    let by_bias = partial(|g, _| g.sum([0, 2, 3], false));
     Some(match *op {
         VisionOp::Conv2d { window, groups } => {
             let (weight, filters) = (call.input(1), Filters::of(call, window, groups));
@@ -18,22 +18,22 @@ pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
                     % window.stride[axis]
             });
             call.each([
-                partial(move |g| {
-                    g.conv_transpose2d(&weight.get()?, None, filters.options(), unseen)
+                partial(move |g, at| {
+                    g.conv_transpose2d(&weight.get(at)?, None, filters.options(), unseen)
                 }),
-                partial(move |g| filters.gradient(&x.get()?, g)),
+                partial(move |g, at| filters.gradient(&x.get(at)?, g)),
                 by_bias,
             ])
         }
         VisionOp::ConvTranspose2d { window, groups, .. } => {
             let (weight, filters) = (call.input(1), Filters::of(call, window, groups));
             call.each([
-                partial(move |g| {
-                    g.conv2d(&weight.get()?, None, filters.options())?
+                partial(move |g, at| {
+                    g.conv2d(&weight.get(at)?, None, filters.options())?
                         .narrow(2, 0, from[2])?
                         .narrow(3, 0, from[3])
                 }),
-                partial(move |g| filters.gradient(g, &x.get()?)),
+                partial(move |g, at| filters.gradient(g, &x.get(at)?)),
                 by_bias,
             ])
         }
@@ -47,7 +47,7 @@ pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
                 window,
                 ceil_mode,
             };
-            call.through(backward, 1, &[])
+            call.through(backward, 1)
         }
         VisionOp::AvgPool2d {
             kernel_size,
@@ -62,7 +62,7 @@ pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
                 ceil_mode,
                 count_include_pad,
             };
-            call.through(backward, 0, &[])
+            call.through(backward, 0)
         }
         _ => return None,
     })

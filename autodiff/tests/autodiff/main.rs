@@ -1,8 +1,10 @@
 //! Gradients on the CPU backend. They are written in public ops, so one backend shows them all.
 
+mod checkpoint;
 mod custom;
 mod graph;
 mod rules;
+mod second;
 
 use tensorjack::{DType, Device, Result, Tensor};
 use tensorjack_autodiff::variable;

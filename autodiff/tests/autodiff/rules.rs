@@ -1,5 +1,6 @@
 //! Each rule against finite differences in `f64`, and by value where differences say nothing.
 
+use tensorjack::op::ScatterReduction;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{AttentionOptions, ConvOptions, DType, PoolOptions, Quantize, Result, Tensor};
 use tensorjack_autodiff::{GradientCheck, grad, variable};
@@ -269,7 +270,36 @@ fn kinks_ties_and_extremes_follow_pytorch() {
     expect(&[2.0], |x| floats(&[0.0]).pow(x), &[0.0]);
     let pooled = |x: &Tensor| x.reshape([1, 2, 2])?.max_pool2d(PoolOptions::new([2, 2]));
     expect(&[1.0, 5.0, 5.0, 5.0], pooled, &[0.0, 1.0, 0.0, 0.0]);
+    let kinks = [-4.0, -3.0, 0.0, 3.0, 4.0];
+    expect(&kinks, Tensor::hardswish, &[0.0, 0.0, 0.5, 1.0, 1.0]);
+    expect(
+        &kinks,
+        Tensor::hardsigmoid,
+        &[0.0, 0.0, 1.0 / 6.0, 0.0, 0.0],
+    );
     for op in [
+        Tensor::asin,
+        Tensor::atan,
+        Tensor::sinh,
+        Tensor::asinh,
+        Tensor::atanh,
+    ] {
+        expect(&[0.0], op, &[1.0]);
+    }
+    expect(&[0.0, 200.0], |x| x.elu(2.0), &[2.0, 1.0]);
+    expect(&[0.0, 0.0], |x| x.vector_norm(2.0, [0], false), &[0.0; 2]);
+    expect(&[2.0, 0.0, 3.0], |x| x.cumprod(0), &[1.0, 8.0, 0.0]);
+    let largest = |x: &Tensor| {
+        floats(&[3.0]).scatter_reduce(0, &ids(&[0; 3], &[3]), x, ScatterReduction::Amax)
+    };
+    expect(&[3.0, 1.0, 3.0], largest, &[1.0 / 3.0, 0.0, 1.0 / 3.0]);
+    expect(
+        &[0.0, 1.0, 0.0, 1.0],
+        |x| x.reshape([2, 2])?.det(),
+        &[1.0, 0.0, -1.0, 0.0],
+    );
+    for op in [
+        Tensor::mish,
         Tensor::silu,
         Tensor::softplus,
         Tensor::gelu,

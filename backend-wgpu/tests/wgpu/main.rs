@@ -25,7 +25,7 @@ fn suite() -> Suite {
 }
 
 fn without_large(suite: Suite) -> Suite {
-    ["grown/", "models/", "limits/", "history/"]
+    ["extended/", "grown/", "models/", "limits/", "history/"]
         .into_iter()
         .fold(suite, Suite::with_skip)
 }

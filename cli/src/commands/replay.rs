@@ -48,6 +48,10 @@ impl Gradients for Autodiff {
     fn grad(&self, loss: &Tensor, inputs: &[&Tensor]) -> tensorjack::Result<Vec<Tensor>> {
         tensorjack_autodiff::grad(loss, inputs)
     }
+
+    fn tracked_grad(&self, loss: &Tensor, inputs: &[&Tensor]) -> tensorjack::Result<Vec<Tensor>> {
+        tensorjack_autodiff::tracked_grad(loss, inputs)
+    }
 }
 
 pub fn run(args: Args) -> Result<Outcome> {

@@ -19,6 +19,13 @@ pub trait Gradients {
 
     /// Runs a `grad` step: the gradient of `loss` for each of `inputs`.
     fn grad(&self, loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>>;
+
+    /// Runs a `grad` step with `create_graph`, whose results can be differentiated again.
+    fn tracked_grad(&self, _loss: &Tensor, _inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        Err(CoreError::not_implemented(
+            "second derivatives in this replay",
+        ))
+    }
 }
 
 /// Why a run gave no result.
@@ -146,7 +153,10 @@ impl Script {
             let invalid = |message| CoreError::invalid_argument(&step.op, message);
             let args: Vec<_> = step.args.iter().map(|name| &values[name]).collect();
             let results = match (step.call().map_err(invalid)?, &args[..]) {
-                (Call::Grad {}, [loss, inputs @ ..]) => gradients()?.grad(loss, inputs)?,
+                (Call::Grad { create_graph }, [loss, inputs @ ..]) => match create_graph {
+                    true => gradients()?.tracked_grad(loss, inputs)?,
+                    false => gradients()?.grad(loss, inputs)?,
+                },
                 (call, _) => call.invoke(&step.op, &args, device)?,
             };
             if results.len() != step.out.len() {

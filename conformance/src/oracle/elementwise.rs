@@ -50,7 +50,7 @@ pub fn unary(op: Unary, x: &Array) -> Estimate {
     }
 }
 
-fn map(x: &Array, function: impl Fn(f64, Precision) -> (f64, f64)) -> Estimate {
+pub fn map(x: &Array, function: impl Fn(f64, Precision) -> (f64, f64)) -> Estimate {
     let precision = Precision::of(x.dtype);
     let pairs = x
         .iter()

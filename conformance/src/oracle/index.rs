@@ -1,12 +1,20 @@
 //! Ops that read or write through an index tensor.
 
+use std::cmp::Ordering;
+
+use tensorjack::DType;
+use tensorjack::op::ScatterReduction;
+
 use super::arguments::axis;
 use super::arguments::unknown;
 use super::bound::Estimate;
 use super::elementwise;
 use super::product::Totals;
+use super::reduce::reduce;
 use crate::array::{Array, for_each_index, with};
 use crate::case::call::index::Call;
+use crate::case::call::reduce::Reduction;
+use crate::number::Number;
 
 pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
     let result: Estimate = match (call, args) {
@@ -18,6 +26,12 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (&Call::Scatter { dim }, [x, index, source]) => scatter(x, index, source, dim)?.into(),
         (&Call::ScatterAdd { dim }, [x, index, source]) => scatter_add(x, index, source, dim)?,
         (&Call::IndexAdd { dim }, [x, index, source]) => index_add(x, index, source, dim)?,
+        (&Call::ScatterReduce { dim, reduce }, [x, index, source]) => {
+            scatter_reduce(x, index, source, dim, reduce)?
+        }
+        (&Call::Searchsorted { right }, [sorted, values]) => {
+            search_sorted(sorted, values, right).into()
+        }
         _ => return Err(unknown(call, args)),
     };
     Ok(vec![result])
@@ -100,4 +114,66 @@ pub fn index_add(x: &Array, index: &Array, source: &Array, dim: isize) -> Result
         source,
         dim,
     )
+}
+
+fn scatter_reduce(
+    x: &Array,
+    index: &Array,
+    source: &Array,
+    dim: isize,
+    how: ScatterReduction,
+) -> Result<Estimate, String> {
+    let dim = axis(dim, x.rank());
+    check(index, x.shape[dim])?;
+    let kind = match how {
+        ScatterReduction::Amax => Reduction::Amax,
+        ScatterReduction::Amin => Reduction::Amin,
+        ScatterReduction::Prod => Reduction::Prod,
+        _ => return Err(unknown(&how, &[x])),
+    };
+    let mut groups: Vec<_> = x.iter().map(|value| vec![value]).collect();
+    for_each_index(&index.shape, |at| {
+        groups[x.position(&with(at, dim, index.at(at).int() as usize))].push(source.at(at));
+    });
+    let reduced = |group: Vec<_>| {
+        reduce(
+            kind,
+            &Array::new(x.dtype, &[group.len()], group),
+            &[],
+            false,
+        )
+    };
+    let each: Vec<_> = groups.into_iter().map(reduced).collect();
+    let exact = Estimate::from(Array::new(
+        x.dtype,
+        &x.shape,
+        each.iter().map(|it| it.exact.get(0)),
+    ));
+    Ok(if x.is_float() {
+        exact.widened(|at, _| each[at].bound(0))
+    } else {
+        exact
+    })
+}
+
+fn search_sorted(sorted: &Array, values: &Array, right: bool) -> Array {
+    let (last, len) = (
+        values.rank().saturating_sub(1),
+        sorted.shape[sorted.rank() - 1],
+    );
+    Array::from_fn(DType::U32, &values.shape, |at| {
+        let element = |i| {
+            if sorted.rank() == 1 {
+                sorted.get(i)
+            } else {
+                sorted.at(&with(at, last, i))
+            }
+        };
+        let is_before = |&i: &usize| match elementwise::compare(element(i), values.at(at)) {
+            Some(Ordering::Less) | None => true,
+            Some(Ordering::Equal) => right,
+            Some(Ordering::Greater) => false,
+        };
+        Number::Int((0..len).filter(is_before).count() as i64)
+    })
 }

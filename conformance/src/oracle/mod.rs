@@ -2,16 +2,22 @@
 //!
 //! It shares no code with any backend or decomposition. It takes shapes and dtypes to be valid.
 
+mod algebra;
 mod arguments;
 mod backward;
 mod bound;
 mod create;
+mod einsum;
 mod elementwise;
 mod index;
+mod math;
 mod movement;
 mod product;
 mod quantized;
+mod rearrange;
 mod reduce;
+mod resample;
+mod statistics;
 #[cfg(test)]
 mod tests;
 mod transformer;
@@ -94,6 +100,11 @@ fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (Call::Product(call), _) => return product::apply(call, args),
         (Call::Transformer(call), _) => return transformer::apply(call, args),
         (Call::Vision(call), _) => return vision::apply(call, args),
+        (Call::Math(call), _) => math::apply(call, args)?,
+        (Call::Rearrange(call), _) => rearrange::apply(call, args)?,
+        (Call::Statistics(call), _) => statistics::apply(call, args)?,
+        (Call::Resample(call), _) => resample::apply(call, args)?,
+        (Call::Algebra(call), _) => algebra::apply(call, args)?,
         (
             Call::Apply {
                 spec: Op::Quantized(op),

@@ -1,6 +1,6 @@
 //! Views and copies: ops that only rearrange elements.
 
-use tensorjack::DType;
+use tensorjack::{DType, PadMode};
 
 use super::Estimate;
 use super::arguments::axis;
@@ -34,7 +34,9 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (Call::Repeat { repeats }, [x]) => repeat(x, repeats).into(),
         (&Call::Cat { dim }, parts) => cat(parts, dim).into(),
         (&Call::Stack { dim }, parts) => stack(parts, dim).into(),
-        (Call::Pad { pads, value }, [x]) => pad(x, pads, value.unwrap_or(Number::Int(0))).into(),
+        (Call::Pad { pads, value, mode }, [x]) => {
+            pad(x, pads, value.unwrap_or(Number::Int(0)), *mode).into()
+        }
         (&Call::Tril { diagonal }, [x]) => triangle(x, |above| above <= diagonal).into(),
         (&Call::Triu { diagonal }, [x]) => triangle(x, |above| above >= diagonal).into(),
         (&Call::SliceScatter { dim, start }, [x, source]) => {
@@ -180,7 +182,7 @@ pub fn stack(parts: &[&Array], dim: isize) -> Array {
     cat(&parts.iter().collect::<Vec<_>>(), dim)
 }
 
-pub fn pad(x: &Array, pads: &[[isize; 2]], value: Number) -> Array {
+pub fn pad(x: &Array, pads: &[[isize; 2]], value: Number, mode: Option<PadMode>) -> Array {
     let padded = |(&size, [before, after]): (&usize, &[isize; 2])| size as isize + before + after;
     let shape: Vec<_> = x
         .shape
@@ -190,9 +192,17 @@ pub fn pad(x: &Array, pads: &[[isize; 2]], value: Number) -> Array {
         .collect();
     Array::from_fn(x.dtype, &shape, |index| {
         let source = |dim: usize| {
-            index[dim]
-                .checked_add_signed(-pads[dim][0])
-                .filter(|&i| i < x.shape[dim])
+            let (at, last) = (
+                index[dim] as isize - pads[dim][0],
+                x.shape[dim] as isize - 1,
+            );
+            let at = match mode {
+                Some(PadMode::Reflect) => last - (last - at.abs()).abs(),
+                Some(PadMode::Replicate) => at.clamp(0, last),
+                Some(PadMode::Circular) => at.rem_euclid(last + 1),
+                _ => at,
+            };
+            (0..=last).contains(&at).then_some(at as usize)
         };
         let source: Option<Vec<_>> = (0..x.rank()).map(source).collect();
         source.map_or(value.cast(x.dtype), |source| x.at(&source))

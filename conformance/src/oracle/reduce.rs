@@ -27,6 +27,7 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (&Call::Argmax { dim, keepdim }, [x]) => arg_extreme(x, dim, keepdim, Ordering::Greater),
         (&Call::Argmin { dim, keepdim }, [x]) => arg_extreme(x, dim, keepdim, Ordering::Less),
         (&Call::Cumsum { dim }, [x]) => cumsum(x, dim),
+        (&Call::Cumprod { dim }, [x]) => cumprod(x, dim),
         (&Call::Sort { dim, descending }, [x]) => {
             return Ok(sort(x, dim, descending).map(Into::into).into());
         }
@@ -94,7 +95,7 @@ impl<'a> Lanes<'a> {
         .into()
     }
 
-    fn fold(&self, fold: impl Fn(&[f64]) -> (f64, f64)) -> Estimate {
+    pub fn fold(&self, fold: impl Fn(&[f64]) -> (f64, f64)) -> Estimate {
         let pairs = self.floats().map(|lane| fold(&lane)).collect();
         Estimate::new(self.x.dtype, &self.reduced_shape, pairs)
     }
@@ -248,6 +249,27 @@ pub fn cumsum(x: &Array, dim: isize) -> Estimate {
         Some(sum.estimate(Precision::of(x.dtype)))
     };
     lanes.map(|lane| lane.iter().scan(Sum::default(), running).collect())
+}
+
+fn cumprod(x: &Array, dim: isize) -> Estimate {
+    let lanes = Lanes::new(x, &[dim], false);
+    if !x.is_float() {
+        let running = |product: &mut i64, value: &Number| {
+            *product = product.wrapping_mul(value.int());
+            Some(Number::Int(wrap(*product, x.dtype)))
+        };
+        return lanes
+            .map_exact(x.dtype, |lane| lane.iter().scan(1, running).collect())
+            .into();
+    }
+    let running = |product: &mut f64, (before, value): (usize, &f64)| {
+        *product *= value;
+        Some((
+            *product,
+            2.0 * Precision::of(x.dtype).gamma(before + 1) * product.abs(),
+        ))
+    };
+    lanes.map(|lane| lane.iter().enumerate().scan(1.0, running).collect())
 }
 
 /// The values and their indices. The sort is stable, and NaN is the greatest value.

@@ -18,12 +18,23 @@ fn agrees_with_the_shared_cases() {
         return;
     }
     let mut faults = Vec::new();
-    for name in ["core", "transformer", "vision", "edges", "reported", "onnx"] {
+    for name in [
+        "core",
+        "transformer",
+        "vision",
+        "edges",
+        "reported",
+        "onnx",
+        "extended",
+    ] {
         for case in CaseFile::open(folder.join(format!("{name}.jsonl")))
             .unwrap()
             .cases()
         {
             let case = case.unwrap().0;
+            if case.steps.iter().any(|step| step.op == "grad") {
+                continue;
+            }
             let (expected, tolerance) = (case.expect.as_ref().unwrap(), case.tolerance.unwrap());
             for (output, estimate) in case.outputs.iter().zip(super::evaluate(&case).unwrap()) {
                 if let Err(fault) = tolerance.compare(&estimate.rounded(), &expected[output].array)

@@ -4,6 +4,7 @@ use tensorjack::DType;
 
 use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
+use super::create::rand;
 use super::reduce::{Exponentials, Lanes, moments};
 use crate::array::{Array, for_each_index, with};
 use crate::case::call::transformer::Call;
@@ -16,9 +17,15 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (&Call::LayerNorm { eps }, [x, ..]) => layer_norm(x, optional(1), optional(2), eps),
         (&Call::RmsNorm { eps }, [x, ..]) => rms_norm(x, optional(1), eps),
         (&Call::Rope { interleaved }, [x, cos, sin]) => rope(x, cos, sin, interleaved),
-        (&Call::Attention { causal, scale }, &[q, k, v, ..]) => {
-            attention([q, k, v], optional(3), causal, scale)
-        }
+        (
+            &Call::Attention {
+                causal,
+                scale,
+                dropout,
+                seed,
+            },
+            &[q, k, v, ..],
+        ) => attention([q, k, v], optional(3), causal, scale, (dropout, seed)),
         (&Call::CrossEntropy { ignore_index }, [logits, target]) => {
             cross_entropy(logits, target, ignore_index)?
         }
@@ -114,13 +121,25 @@ pub fn attention(
     mask: Option<&Array>,
     causal: bool,
     scale: Option<f64>,
+    (dropout, seed): (f64, u64),
 ) -> Estimate {
+    let draws = (dropout > 0.0).then(|| rand(&with(&q.shape, 3, k.shape[2]), seed, DType::F32));
     let precision = Precision::of(q.dtype);
     let scale = scale.unwrap_or(1.0 / (q.shape[3] as f64).sqrt());
     let mut pairs = Vec::new();
     for_each_index(&q.shape[..3], |index| {
         let (batch, key_head) = (index[0], index[1] / (q.shape[1] / k.shape[1]));
-        let weights = attention_weights(&scores([q, k], mask, causal, scale, index), precision);
+        let mut weights = attention_weights(&scores([q, k], mask, causal, scale, index), precision);
+        if let Some(draws) = &draws {
+            for (key, (weight, bound)) in weights.iter_mut().enumerate() {
+                let is_kept = draws.at(&[index, &[key]].concat()).float() as f32 >= dropout as f32;
+                let gain = f64::from(u8::from(is_kept)) / (1.0 - dropout);
+                (*weight, *bound) = (
+                    *weight * gain,
+                    (*bound + precision.ulps(4.0, *weight)) * gain,
+                );
+            }
+        }
         let (first, width) = (v.position(&[batch, key_head, 0, 0]), v.shape[3]);
         for column in 0..width {
             let value = |key| v.get(first + key * width + column).float();

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
 use super::elementwise::extreme;
+use super::transformer::layer_norm;
 use crate::array::{Array, for_each_index};
 use crate::case::call::vision::{Call, Convolution, Pooling, Sizes};
 use crate::number::Number;
@@ -21,6 +22,29 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (Call::AvgPool2d(pool), [x]) => avg_pool2d(x, pool)?,
         (&Call::BatchNorm { eps }, &[x, mean, var, weight, bias]) => {
             batch_norm(x, [mean, var, weight, bias], eps)
+        }
+        (Call::Conv3d(conv), [x, weight, ..]) => conv3d(x, weight, optional(2), conv)?,
+        (Call::ConvTranspose1d(conv), [x, weight, ..]) => {
+            let conv = Convolution {
+                stride: beside(&conv.stride, 1)?,
+                padding: beside(&conv.padding, 0)?,
+                output_padding: beside(&conv.output_padding, 0)?,
+                dilation: beside(&conv.dilation, 1)?,
+                groups: conv.groups,
+            };
+            as_line(conv_transpose2d(
+                &as_column(x),
+                &as_column(weight),
+                optional(2),
+                &conv,
+            )?)
+        }
+        (Call::MaxPool1d(pool), [x]) => {
+            as_line(max_pool2d(&as_column(x), &over_columns(pool)?)?.into())
+        }
+        (Call::AvgPool1d(pool), [x]) => as_line(avg_pool2d(&as_column(x), &over_columns(pool)?)?),
+        (&Call::GroupNorm { num_groups, eps }, [x, ..]) => {
+            group_norm(x, num_groups, [optional(1), optional(2)], eps)
         }
         _ => return Err(unknown(call, args)),
     };
@@ -96,11 +120,74 @@ pub fn conv1d(
         conv.padding.get()?,
         conv.dilation.get()?,
     );
-    let as_column = |x: &Array| x.clone().reshaped(&[&x.shape[..], &[1]].concat());
     let sizes = [[stride, 1], [padding, 0], [dilation, 1]];
-    let mut result = convolve(&as_column(x), &as_column(weight), bias, sizes, conv.groups);
-    result.exact.shape.pop();
-    Ok(result)
+    Ok(as_line(convolve(
+        &as_column(x),
+        &as_column(weight),
+        bias,
+        sizes,
+        conv.groups,
+    )))
+}
+
+/// Ops over one axis are those over images of width 1.
+fn as_column(x: &Array) -> Array {
+    x.clone().reshaped(&[&x.shape[..], &[1]].concat())
+}
+
+fn as_line(mut column: Estimate) -> Estimate {
+    column.exact.shape.pop();
+    column
+}
+
+fn beside(sizes: &Sizes, across: usize) -> Result<Sizes, String> {
+    sizes.get().map(|[down]| Sizes::Each(vec![down, across]))
+}
+
+fn over_columns(pool: &Pooling) -> Result<Pooling, String> {
+    Ok(Pooling {
+        kernel_size: beside(&pool.kernel_size, 1)?,
+        stride: Some(beside(pool.stride(), 1)?),
+        padding: beside(&pool.padding, 0)?,
+        dilation: beside(&pool.dilation, 1)?,
+        ..*pool
+    })
+}
+
+fn conv3d(
+    x: &Array,
+    weight: &Array,
+    bias: Option<&Array>,
+    conv: &Convolution,
+) -> Result<Estimate, String> {
+    let [stride, padding, dilation]: [[_; 3]; 3] = [
+        conv.stride.get()?,
+        conv.padding.get()?,
+        conv.dilation.get()?,
+    ];
+    let windows = [0, 1, 2].map(|i| Window {
+        input: x.shape[2 + i],
+        kernel: weight.shape[2 + i],
+        stride: stride[i],
+        padding: padding[i],
+        dilation: dilation[i],
+    });
+    let [depth, height, width] = windows.map(|window| window.outputs(false));
+    let shape = [x.shape[0], weight.shape[0], depth, height, width];
+    Ok(Estimate::from_fn(x.dtype, &shape, |at| {
+        let first_channel = at[1] / (weight.shape[0] / conv.groups) * weight.shape[1];
+        let mut sum = Sum::of(bias.map(|bias| bias.get(at[1]).float()));
+        for_each_index(&weight.shape[1..], |tap| {
+            let input = match [0, 1, 2].map(|i| windows[i].source(at[2 + i], tap[1 + i])) {
+                [Some(d), Some(h), Some(w)] => {
+                    x.at(&[at[0], first_channel + tap[0], d, h, w]).float()
+                }
+                _ => 0.0,
+            };
+            sum.add(input * weight.at(&[at[1], tap[0], tap[1], tap[2], tap[3]]).float());
+        });
+        sum.estimate(Precision::of(x.dtype))
+    }))
 }
 
 pub fn conv2d(
@@ -255,5 +342,25 @@ pub fn batch_norm(x: &Array, statistics: [&Array; 4], eps: f64) -> Estimate {
         // Wide enough for a kernel that folds the statistics into one scale and one shift.
         let magnitude = (x.abs() + mean.abs()) * scale.abs() + bias.abs();
         ((x - mean) * scale + bias, 8.0 * epsilon * magnitude)
+    })
+}
+
+fn group_norm(x: &Array, groups: usize, [weight, bias]: [Option<&Array>; 2], eps: f64) -> Estimate {
+    let rows = x.shape[0] * groups;
+    let normal = layer_norm(
+        &x.clone().reshaped(&[rows, x.len() / rows.max(1)]),
+        None,
+        None,
+        eps,
+    );
+    Estimate::from_fn(x.dtype, &x.shape, |at| {
+        let [scale, shift] = [(weight, 1.0), (bias, 0.0)]
+            .map(|(given, or)| given.map_or(or, |it| it.get(at[1]).float()));
+        let position = x.position(at);
+        let y = normal.exact.get(position).float() * scale + shift;
+        (
+            y,
+            normal.bound(position) * scale.abs() + Precision::of(x.dtype).ulps(2.0, y),
+        )
     })
 }

@@ -25,7 +25,13 @@ pub(super) fn starts_rough(op: &Op) -> bool {
             | Op::Product(_)
             | Op::Transformer(TransformerOp::Attention { .. })
             | Op::Backward(BackwardOp::Attention { .. })
-            | Op::Vision(VisionOp::Conv2d { .. } | VisionOp::ConvTranspose2d { .. })
+            | Op::Vision(
+                VisionOp::Conv2d { .. }
+                    | VisionOp::ConvTranspose2d { .. }
+                    | VisionOp::Conv3d { .. }
+            )
+            | Op::Signal(_)
+            | Op::Linalg(_)
             | Op::Quantized(
                 QuantizedOp::Linear { .. }
                     | QuantizedOp::HalfLinear { .. }
@@ -102,7 +108,9 @@ fn is_exact(op: &Op) -> bool {
         | Op::Create(CreateOp::Eye { .. } | CreateOp::Rand { .. })
         | Op::Elementwise(ElementwiseOp::Clamp { .. })
         | Op::Reduction(ReductionOp::TopK { .. })
-        | Op::Index(IndexOp::Embedding { .. } | IndexOp::IndexSelect { .. })
+        | Op::Index(
+            IndexOp::Embedding { .. } | IndexOp::IndexSelect { .. } | IndexOp::SearchSorted { .. },
+        )
         | Op::Vision(VisionOp::MaxPool2d { .. }) => true,
         _ => false,
     }

@@ -81,7 +81,7 @@ pub(super) fn plans() -> Vec<Plan> {
             dtype,
             layout,
             &detail,
-            Kind::History(history),
+            Kind::History(Box::new(history)),
         ));
     };
     let weighted = ("models", catalog::models::weighted());

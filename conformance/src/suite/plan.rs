@@ -30,7 +30,7 @@ pub(super) type Program = Box<dyn Fn(&Device) -> Result<(), Breach> + Send>;
 
 pub(super) enum Kind {
     Case(Build),
-    History(History),
+    History(Box<History>),
     Program(Program),
 }
 
@@ -82,6 +82,7 @@ pub(super) fn all() -> Vec<Plan> {
             }));
         }
     }
+    add_family(&mut plans, "extended", catalog::extended::entries());
     add_family(&mut plans, "grown", catalog::grown::entries());
     add_family(&mut plans, "models", catalog::models::entries());
     add_family(&mut plans, "limits", catalog::limits::entries());

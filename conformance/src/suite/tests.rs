@@ -11,7 +11,8 @@ use tensorjack_autodiff::GradientCheck;
 use super::{Layout, Suite, catalog};
 use crate::case::Script;
 use crate::case::call::{
-    create, elementwise, index, movement, product, reduce, transformer, vision,
+    algebra, create, elementwise, index, math, movement, product, rearrange, reduce, resample,
+    statistics, transformer, vision,
 };
 use crate::case::run::{Stop, attempt};
 
@@ -46,11 +47,24 @@ fn all_ops() -> Vec<String> {
         variants::<product::Call>(),
         variants::<transformer::Call>(),
         variants::<vision::Call>(),
+        variants::<math::Call>(),
+        variants::<rearrange::Call>(),
+        variants::<statistics::Call>(),
+        variants::<resample::Call>(),
+        variants::<algebra::Call>(),
+        variants::<math::Function>(),
         variants::<elementwise::Unary>(),
         variants::<elementwise::Binary>(),
         variants::<reduce::Reduction>(),
     ]
     .concat()
+}
+
+fn entries() -> impl Iterator<Item = catalog::Entry> {
+    let plain = catalog::families()
+        .into_iter()
+        .flat_map(|(_, entries)| entries);
+    plain.chain(catalog::extended::entries())
 }
 
 #[test]
@@ -66,10 +80,7 @@ fn every_op_has_cases_in_every_dtype_that_it_takes_and_every_layout() {
                 .join("/")
         })
         .collect();
-    let entries: Vec<_> = catalog::families()
-        .into_iter()
-        .flat_map(|(_, entries)| entries)
-        .collect();
+    let entries: Vec<_> = entries().collect();
     assert!(all_ops().len() > 100);
     let mut missing = Vec::new();
     for op in all_ops() {
@@ -100,10 +111,7 @@ fn every_op_has_cases_in_every_dtype_that_it_takes_and_every_layout() {
 fn every_op_on_floats_has_the_gradient_of_finite_differences() {
     let device = tensorjack_cpu::device().unwrap();
     let (ops, mut checked) = (all_ops(), 0);
-    for entry in catalog::families()
-        .into_iter()
-        .flat_map(|(_, entries)| entries)
-    {
+    for entry in entries() {
         if !ops.iter().any(|op| op == entry.op) || !entry.dtypes.contains(&DType::F64) {
             continue;
         }
@@ -129,7 +137,9 @@ fn every_op_on_floats_has_the_gradient_of_finite_differences() {
         });
         let floats: Vec<_> = nudged.collect::<Result<_, _>>().unwrap();
         let gives_floats = is_float(&&run(&floats).unwrap());
-        if gives_floats && !floats.is_empty() && !["detach", "bitcast"].contains(&entry.op) {
+        // The gradient of `cholesky` is that among symmetric matrices, and has a test of its own.
+        let is_exempt = ["detach", "bitcast", "cholesky"].contains(&entry.op);
+        if gives_floats && !floats.is_empty() && !is_exempt {
             let check = GradientCheck::new().run(&Vec::from_iter(&floats), run);
             check.unwrap_or_else(|error| panic!("{}: {error}", entry.op));
             checked += 1;

@@ -85,6 +85,10 @@ pub(crate) enum Fill {
     Boundaries(DType),
     /// Each value of a 16-bit float in turn, but for those that a backend may flush.
     Every,
+    /// Matrices of this size that are far from singular: one large element a row, this far right of the diagonal.
+    Dominant(usize, usize),
+    /// Rows of this length that never fall, and have each value twice.
+    Ascending(usize),
 }
 
 impl Fill {
@@ -96,6 +100,9 @@ impl Fill {
     pub fn array(self, dtype: DType, shape: &[usize], rng: &mut Rng) -> Array {
         let values = (0..count(shape)).map(|position| match FloatFormat::of(dtype) {
             _ if let Self::Boundaries(to) = self => boundary(dtype, to, position, rng),
+            _ if let Self::Ascending(len) = self => {
+                Number::Int((position % len / 2 + position / len % 3) as i64).cast(dtype)
+            }
             Some(format) => Number::Float(format.round(self.float(format, position, rng))),
             None => Number::Int(self.integer(dtype, position, rng)).cast(dtype),
         });
@@ -131,12 +138,17 @@ impl Fill {
             Self::Cycle(values) => values[position % values.len()],
             Self::Showing(start, end) if (start..end).contains(&position) => 0.0,
             Self::Showing(..) => f64::NEG_INFINITY,
+            Self::Dominant(n, shift) if (position / n + shift) % n == position % n => {
+                rng.between(1.2, 2.0)
+            }
+            Self::Dominant(n, _) => rng.between(-1.0, 1.0) / n as f64,
             Self::Every if is_f16 => half::f16::from_bits(position as u16).into(),
             Self::Every => unflushed(half::bf16::from_bits(position as u16).into()),
             Self::Ordinary
             | Self::Sprinkled(..)
             | Self::Blocks(_)
             | Self::Boundaries(_)
+            | Self::Ascending(_)
             | Self::Once(..) => rng.between(-4.0, 4.0),
         }
     }
@@ -145,7 +157,7 @@ impl Fill {
         let (min, max) = integer_range(dtype);
         let within = |low: i64, high: i64, rng: &mut Rng| {
             let (low, high) = (low.clamp(min, max), high.clamp(min, max));
-            low + rng.below((high - low + 1) as usize) as i64
+            low + rng.below((high - low + 1).max(1) as usize) as i64
         };
         match self {
             Self::Cycle(values) => values[position % values.len()] as i64,
@@ -168,9 +180,12 @@ impl Fill {
                     .nth(position % SPECIALS)
                     .unwrap_or(0)
             }
-            Self::Ordinary | Self::Sprinkled(..) | Self::Boundaries(_) | Self::Every => {
-                within(-100, 100, rng)
-            }
+            Self::Ordinary
+            | Self::Sprinkled(..)
+            | Self::Boundaries(_)
+            | Self::Every
+            | Self::Dominant(..)
+            | Self::Ascending(_) => within(-100, 100, rng),
         }
     }
 }

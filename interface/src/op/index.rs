@@ -3,16 +3,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Op;
 use super::broadcast::Broadcast;
 use super::check::{Check, Takes};
-use super::primitive::{Primitive, ScatterMode};
-use super::steps::along_dim;
+use super::doubling::{scatter_reduce, search_sorted};
+use super::primitive::{self, Primitive, ScatterMode};
+use super::steps::{along_dim, widen};
 use crate::backend::Operand;
 use crate::error::require;
 use crate::shape::{Dims, resolve_dim, with_size};
 use crate::{DType, Dim, Result, Spec, Tensor};
 
-/// Ops on whole rows, picked by `u32`, `i32` or `i64` indices.
+/// Ops that take or give positions. Indices are `u32`, `i32` or `i64`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -23,6 +25,26 @@ pub enum IndexOp {
     IndexSelect { dim: usize },
     /// `(x, index, source)`, with `index` of rank 1.
     IndexAdd { dim: usize },
+    /// `(x, index, source)`, with `index` and `source` of one shape.
+    ScatterReduce {
+        dim: usize,
+        reduce: ScatterReduction,
+    },
+    /// `(sorted, values)`
+    SearchSorted { right: bool },
+}
+
+/// How [`Tensor::scatter_reduce`] combines the elements that meet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ScatterReduction {
+    /// The largest, or NaN if there is one.
+    Amax,
+    /// The smallest, or NaN if there is one.
+    Amin,
+    /// Their product.
+    Prod,
 }
 
 pub(super) fn name(op: &IndexOp) -> &'static str {
@@ -30,6 +52,8 @@ pub(super) fn name(op: &IndexOp) -> &'static str {
         IndexOp::Embedding { .. } => "embedding",
         IndexOp::IndexSelect { .. } => "index_select",
         IndexOp::IndexAdd { .. } => "index_add",
+        IndexOp::ScatterReduce { .. } => "scatter_reduce",
+        IndexOp::SearchSorted { .. } => "searchsorted",
     }
 }
 
@@ -54,6 +78,24 @@ pub(super) fn infer(op: &IndexOp, check: Check<'_>) -> Result<Spec> {
             check.shaped("the source", source, &selected(x, index, dim)?)?;
             x.spec()
         }
+        IndexOp::ScatterReduce { dim, .. } => {
+            let (mode, origin) = (ScatterMode::Add, "".into());
+            primitive::infer(&Primitive::Scatter { dim, mode, origin }, check)?[0].clone()
+        }
+        IndexOp::SearchSorted { .. } => {
+            let [sorted, values] = check.operands()?;
+            check.same_dtype(sorted, [values], Takes::Numbers)?;
+            check.countable(check.last_size(sorted)?)?;
+            let rows = |x: &Operand| x.shape().split_last().map(|(_, rows)| rows.to_vec());
+            require!(
+                sorted.rank() == 1 || rows(sorted) == rows(values),
+                check.op,
+                "shapes {:?} and {:?} differ before the last dim",
+                sorted.shape(),
+                values.shape()
+            );
+            Spec::new(values.shape(), DType::U32)
+        }
     })
 }
 
@@ -71,7 +113,11 @@ pub(super) fn rows_of(
 
 pub(super) fn broadcast(op: &IndexOp, _call: &mut Broadcast<'_>) {
     match op {
-        IndexOp::Embedding { .. } | IndexOp::IndexSelect { .. } | IndexOp::IndexAdd { .. } => {}
+        IndexOp::Embedding { .. }
+        | IndexOp::IndexSelect { .. }
+        | IndexOp::IndexAdd { .. }
+        | IndexOp::ScatterReduce { .. }
+        | IndexOp::SearchSorted { .. } => {}
     }
 }
 
@@ -87,6 +133,10 @@ pub(super) fn decompose(op: &IndexOp, inputs: &[Tensor], output: &Spec) -> Resul
             &spread(index, x, dim)?,
             &inputs[2],
         ),
+        IndexOp::ScatterReduce { dim, reduce } => {
+            scatter_reduce(&widen(x)?, dim, index, &widen(&inputs[2])?, reduce)
+        }
+        IndexOp::SearchSorted { right } => search_sorted(x, &inputs[1], right),
     }
 }
 
@@ -144,6 +194,26 @@ impl Tensor {
         self.scatter_with("scatter_add", ScatterMode::Add, dim, index, source)
     }
 
+    /// For `dim` 1, this tensor with `source[i][j]` combined into `out[i][index[i][j]]`.
+    pub fn scatter_reduce(
+        &self,
+        dim: impl Dim,
+        index: &Self,
+        source: &Self,
+        reduce: ScatterReduction,
+    ) -> Result<Self> {
+        self.scatter_by("scatter_reduce", dim, index, source, |dim| {
+            IndexOp::ScatterReduce { dim, reduce }.into()
+        })
+    }
+
+    /// For each of `values`, how many of these ascending elements are less, or with `right`, not greater.
+    ///
+    /// This tensor is one vector, or has a row for each row of `values`. The counts are `u32`.
+    pub fn searchsorted(&self, values: &Self, right: bool) -> Result<Self> {
+        self.run(IndexOp::SearchSorted { right }, &[values])
+    }
+
     /// A gather whose bad indices are blamed on the op `origin`.
     pub(crate) fn gather_for(
         &self,
@@ -168,6 +238,21 @@ impl Tensor {
         index: &Self,
         source: &Self,
     ) -> Result<Self> {
+        self.scatter_by(origin, dim, index, source, |dim| {
+            let origin = origin.into();
+            Primitive::Scatter { dim, mode, origin }.into()
+        })
+    }
+
+    /// Runs `op` with the part of `source` that `index` covers.
+    fn scatter_by(
+        &self,
+        origin: &str,
+        dim: impl Dim,
+        index: &Self,
+        source: &Self,
+        op: impl FnOnce(usize) -> Op,
+    ) -> Result<Self> {
         let (index, mut source) = (index.at_least_vector()?, source.at_least_vector()?);
         let (wanted, given) = (index.shape(), source.shape());
         let covers = wanted.len() == given.len()
@@ -185,16 +270,7 @@ impl Tensor {
                 source = source.narrow(dim, 0, size)?;
             }
         }
-        self.along(origin, dim, |x, dim| {
-            x.run(
-                Primitive::Scatter {
-                    dim,
-                    mode,
-                    origin: origin.into(),
-                },
-                &[&index, &source],
-            )
-        })
+        self.along(origin, dim, |x, dim| x.run(op(dim), &[&index, &source]))
     }
 
     fn at_least_vector(&self) -> Result<Self> {

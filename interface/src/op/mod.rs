@@ -18,13 +18,18 @@ mod check;
 mod copy;
 mod create;
 mod custom;
+mod doubling;
 mod elementwise;
 mod index;
+mod linalg;
+mod math;
 mod primitive;
 pub(crate) mod product;
 mod quantized;
 mod reduction;
+pub(crate) mod resample;
 pub(crate) mod rules;
+mod signal;
 mod steps;
 pub(crate) mod transformer;
 mod view;
@@ -35,14 +40,18 @@ pub use copy::CopyOp;
 pub use create::CreateOp;
 pub use custom::{Attribute, CustomCall, CustomOp};
 pub use elementwise::ElementwiseOp;
-pub use index::IndexOp;
+pub use index::{IndexOp, ScatterReduction};
+pub use linalg::LinalgOp;
+pub use math::MathOp;
 pub use primitive::{
     BinaryOp, CompareOp, Extreme, Precision, Primitive, ReduceOp, ScatterMode, UnaryOp,
 };
 pub use product::ProductOp;
 pub use quantized::{Activations, QuantizedOp};
 pub use reduction::{Reduction, ReductionOp};
+pub use resample::ResampleOp;
 use serde::{Deserialize, Serialize};
+pub use signal::SignalOp;
 pub use transformer::TransformerOp;
 pub use view::ViewOp;
 pub use vision::{VisionOp, Window};
@@ -80,6 +89,14 @@ pub enum Op {
     Custom(CustomCall),
     /// The gradients of the ops whose rules would otherwise store large intermediates.
     Backward(BackwardOp),
+    /// The less common elementwise functions of floats.
+    Math(MathOp),
+    /// Interpolation, and other ways to read an image at new positions.
+    Resample(ResampleOp),
+    /// Fourier transforms.
+    Signal(SignalOp),
+    /// Factoring square matrices.
+    Linalg(LinalgOp),
 }
 
 impl Op {
@@ -102,5 +119,6 @@ op_from!(
     Primitive => Primitive, ViewOp => View, CreateOp => Create, CopyOp => Copy,
     ElementwiseOp => Elementwise, ReductionOp => Reduction, IndexOp => Index, ProductOp => Product,
     TransformerOp => Transformer, VisionOp => Vision, QuantizedOp => Quantized,
-    BackwardOp => Backward
+    BackwardOp => Backward, MathOp => Math, ResampleOp => Resample, SignalOp => Signal,
+    LinalgOp => Linalg
 );

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Op;
 use super::broadcast::Broadcast;
 use super::check::{Check, Specs, Takes, one, with_positions};
+use super::doubling::running_product;
 use super::primitive::{Extreme, Primitive, ReduceOp, has_extreme};
 use super::steps::widen;
 use crate::error::require;
@@ -24,6 +25,8 @@ pub enum ReductionOp {
     Over { kind: Reduction, dims: Vec<usize> },
     /// `(x)`: the first `k` values and `u32` positions of the stable sort.
     TopK { k: usize, dim: usize, largest: bool },
+    /// `(x)`: the running product.
+    CumProd { dim: usize },
 }
 
 /// What [`ReductionOp::Over`] computes.
@@ -66,6 +69,7 @@ pub(super) fn name(op: &ReductionOp) -> &'static str {
     match op {
         ReductionOp::Over { kind, .. } => kind.name(),
         ReductionOp::TopK { .. } => "topk",
+        ReductionOp::CumProd { .. } => "cumprod",
     }
 }
 
@@ -101,18 +105,25 @@ pub(super) fn infer(reduction: &ReductionOp, check: Check<'_>) -> Result<Specs> 
             let shape = with_size(x.shape(), dim, k);
             Ok(with_positions(&shape, x.dtype()))
         }
+        &ReductionOp::CumProd { dim } => {
+            check.size(x, dim)?;
+            check
+                .dtype(x.dtype(), Takes::Numbers)
+                .map(|_| one(x.spec()))
+        }
     }
 }
 
 pub(super) fn broadcast(op: &ReductionOp, _call: &mut Broadcast<'_>) {
     match op {
-        ReductionOp::Over { .. } | ReductionOp::TopK { .. } => {}
+        ReductionOp::Over { .. } | ReductionOp::TopK { .. } | ReductionOp::CumProd { .. } => {}
     }
 }
 
 pub(super) fn decompose(op: &ReductionOp, x: &Tensor) -> Result<Vec<Tensor>> {
     Ok(match *op {
         ReductionOp::Over { kind, ref dims } => vec![over(x, kind, dims)?],
+        ReductionOp::CumProd { dim } => vec![running_product(&widen(x)?, dim, None)?],
         ReductionOp::TopK { k, dim, largest } => {
             let (values, positions) = x.sort(dim, largest)?;
             vec![values.narrow(dim, 0, k)?, positions.narrow(dim, 0, k)?]
@@ -225,6 +236,13 @@ impl Tensor {
     /// The running sum.
     pub fn cumsum(&self, dim: impl Dim) -> Result<Self> {
         self.along("cumsum", dim, |x, dim| x.run(Primitive::Scan { dim }, &[]))
+    }
+
+    /// The running product.
+    pub fn cumprod(&self, dim: impl Dim) -> Result<Self> {
+        self.along("cumprod", dim, |x, dim| {
+            x.run(ReductionOp::CumProd { dim }, &[])
+        })
     }
 
     /// The sorted values and their `u32` positions. It is stable, and NaN is the largest value.

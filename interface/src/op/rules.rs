@@ -7,8 +7,8 @@ use super::broadcast::Broadcast;
 use super::check::{Check, Specs, one};
 use super::primitive::BinaryOp;
 use super::{
-    Op, backward, copy, create, elementwise, index, primitive, product, quantized, reduction,
-    transformer, view, vision,
+    Op, backward, copy, create, elementwise, index, linalg, math, primitive, product, quantized,
+    reduction, resample, signal, transformer, view, vision,
 };
 use crate::backend::Operand;
 use crate::dispatch;
@@ -34,6 +34,10 @@ impl Op {
             Self::Vision(op) => vision::name(op),
             Self::Quantized(op) => quantized::name(op),
             Self::Backward(op) => backward::name(op),
+            Self::Math(op) => math::name(op),
+            Self::Resample(op) => resample::name(op),
+            Self::Signal(op) => signal::name(op),
+            Self::Linalg(op) => linalg::name(op),
         }
     }
 }
@@ -58,6 +62,10 @@ pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
         Op::Vision(op) => one(vision::infer(op, check)?),
         Op::Quantized(op) => one(quantized::infer(op, check)?),
         Op::Backward(op) => backward::infer(op, check)?,
+        Op::Math(op) => one(math::infer(op, check)?),
+        Op::Resample(op) => one(resample::infer(op, check)?),
+        Op::Signal(op) => one(signal::infer(op, check)?),
+        Op::Linalg(op) => one(linalg::infer(op, check)?),
         Op::Custom(call) => {
             let outputs = call
                 .definition()?
@@ -92,7 +100,7 @@ pub(crate) fn broadcast(
         former: Vec::new(),
     };
     match op {
-        Op::Elementwise(_) => call.all(),
+        Op::Elementwise(_) | Op::Math(_) => call.all(),
         Op::Primitive(op) => primitive::broadcast(op, &mut call),
         Op::Copy(op) => copy::broadcast(op, &mut call),
         Op::Reduction(op) => reduction::broadcast(op, &mut call),
@@ -103,6 +111,7 @@ pub(crate) fn broadcast(
         Op::Quantized(op) => quantized::broadcast(op, &mut call),
         Op::Backward(op) => backward::broadcast(op, &mut call),
         Op::View(_) | Op::ToDevice | Op::Create(_) | Op::Custom(_) => {}
+        Op::Resample(_) | Op::Signal(_) | Op::Linalg(_) => {}
     }
     call.former
 }
@@ -142,6 +151,10 @@ pub(crate) fn decompose(
         Op::Vision(op) => vision::decompose(op, inputs, output).map(one),
         Op::Quantized(op) => quantized::decompose(op, inputs, output).map(one),
         Op::Backward(op) => backward::decompose(op, inputs),
+        Op::Math(op) => math::decompose(*op, inputs).map(one),
+        Op::Resample(op) => resample::decompose(op, inputs, output).map(one),
+        Op::Signal(op) => signal::decompose(*op, &inputs[0], output).map(one),
+        Op::Linalg(op) => linalg::decompose(*op, inputs).map(one),
     };
     let round = |(wide, output): (&Tensor, &Spec)| wide.cast(output.dtype());
     let rounded = results.and_then(|wide| wide.iter().zip(outputs).map(round).collect());

@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use crate::backend::DeviceKind;
-use crate::{Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// The most bytes of an intermediate that is made a block at a time. `on_host` suits a processor's
 /// caches, where a GPU needs more work in each launch.
@@ -41,5 +41,21 @@ pub(super) fn join(mut parts: Vec<Tensor>, dim: usize) -> Result<Tensor> {
         Ok(parts.swap_remove(0))
     } else {
         Tensor::cat(&parts, dim)
+    }
+}
+
+/// A table from the host, in the dtype and on the device of `like`, which is `f32` or `f64`.
+pub(super) fn upload(
+    values: impl Iterator<Item = f64>,
+    shape: impl AsRef<[usize]>,
+    like: &Tensor,
+) -> Result<Tensor> {
+    match like.dtype() {
+        DType::F64 => Tensor::from_vec(values.collect(), shape, like.device()),
+        _ => Tensor::from_vec(
+            values.map(|value| value as f32).collect(),
+            shape,
+            like.device(),
+        ),
     }
 }

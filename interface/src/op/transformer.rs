@@ -197,6 +197,7 @@ pub(super) fn decompose(op: &TransformerOp, inputs: &[Tensor]) -> Result<Tensor>
             inputs.get(3),
             causal,
             scale,
+            None,
         ),
         TransformerOp::CrossEntropy { ignore_index } => cross_entropy(x, &inputs[1], ignore_index),
     }
@@ -246,6 +247,7 @@ fn attention(
     mask: Option<&Tensor>,
     causal: bool,
     scale: f64,
+    dropout: Option<(f64, u64)>,
 ) -> Result<Tensor> {
     let [batch, heads, queries, width] = q.sizes()?;
     let [_, key_heads, keys, value_width] = v.sizes()?;
@@ -267,10 +269,15 @@ fn attention(
         scores = scores.masked_fill(&key.gt(&query)?, f64::NEG_INFINITY)?;
     }
     let blind = scores.eq(f64::NEG_INFINITY)?.all([3], true)?;
-    let weights = scores
+    let mut weights = scores
         .masked_fill(&blind, 0)?
         .softmax(3)?
         .masked_fill(&blind, 0)?;
+    if let Some((probability, seed)) = dropout {
+        let dropped =
+            Tensor::rand(weights.shape(), seed, DType::F32, q.device())?.lt(probability)?;
+        weights = weights.masked_fill(&dropped, 0)?.div(1.0 - probability)?;
+    }
     weights
         .reshape([batch, key_heads, rows, keys])?
         .matmul(v)?
@@ -307,6 +314,7 @@ pub struct AttentionOptions<'a> {
     mask: Option<&'a Tensor>,
     causal: bool,
     scale: Option<f64>,
+    dropout: Option<(f64, u64)>,
 }
 
 impl<'a> AttentionOptions<'a> {
@@ -335,6 +343,15 @@ impl<'a> AttentionOptions<'a> {
             scale: Some(scale),
             ..self
         }
+    }
+
+    /// Zeroes each weight with a `probability` below 1, and scales up the rest. A weight is dropped
+    /// where [`Tensor::rand`] of `seed` is less, in `f32`.
+    ///
+    /// The weights are then stored, for a backward pass too, which a fused kernel avoids.
+    pub fn with_dropout(self, probability: f64, seed: u64) -> Self {
+        let dropout = (probability != 0.0).then_some((probability, seed));
+        Self { dropout, ..self }
     }
 }
 
@@ -394,13 +411,42 @@ impl Tensor {
         let width = self.shape().last().map_or(1, |&width| width.max(1));
         let scale = options.scale.unwrap_or_else(|| 1.0 / square_root(width));
         let others: SmallVec<[_; 3]> = [keys, values].into_iter().chain(options.mask).collect();
-        self.run(
-            TransformerOp::Attention {
-                causal: options.causal,
-                scale,
+        let op = TransformerOp::Attention {
+            causal: options.causal,
+            scale,
+        };
+        let Some((probability, _)) = options.dropout else {
+            return self.run(op, &others);
+        };
+        let is_valid = (0.0..1.0).contains(&probability);
+        require!(
+            is_valid,
+            "attention",
+            "dropout must be at least 0 and below 1, got {probability}"
+        );
+        let inputs: SmallVec<[_; 4]> = [self]
+            .iter()
+            .chain(&others)
+            .map(|it| it.operand().clone())
+            .collect();
+        infer(
+            &op,
+            Check {
+                op: "attention",
+                inputs: &inputs,
             },
-            &others,
-        )
+        )?;
+        Self::in_accumulator("attention", [self, keys, values], |[q, k, v]| {
+            attention(
+                q,
+                k,
+                v,
+                options.mask,
+                options.causal,
+                scale,
+                options.dropout,
+            )
+        })
     }
 
     /// The mean negative log-likelihood of the classes in `target`, under these logits.

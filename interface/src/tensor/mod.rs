@@ -1,8 +1,12 @@
 //! The tensor handle. Most of its ops are in `op`, each beside its rules.
 
+mod composed;
+mod einsum;
 mod elementwise;
 mod operators;
 mod print;
+mod rearrange;
+mod statistics;
 mod view;
 
 use alloc::sync::Arc;
@@ -10,7 +14,9 @@ use alloc::vec::Vec;
 
 pub use elementwise::Argument;
 pub(crate) use elementwise::{binary, unary};
+pub use rearrange::PadMode;
 use smallvec::SmallVec;
+pub use statistics::LossReduction;
 
 use crate::backend::{Buffer, Operand};
 use crate::error::require;

@@ -16,6 +16,38 @@ macro_rules! operators {
             }
         }
 
+        impl<'a, T: Into<Argument<'a>>> ops::$operator<T> for Tensor {
+            type Output = Result<Tensor>;
+
+            fn $method(self, other: T) -> Result<Tensor> {
+                self.binary(BinaryOp::$operator, other.into())
+            }
+        }
+
+        impl ops::$operator<Tensor> for Tensor {
+            type Output = Result<Tensor>;
+
+            fn $method(self, other: Tensor) -> Result<Tensor> {
+                Tensor::$method(&self, &other)
+            }
+        }
+
+        impl ops::$operator<Tensor> for &Tensor {
+            type Output = Result<Tensor>;
+
+            fn $method(self, other: Tensor) -> Result<Tensor> {
+                Tensor::$method(self, &other)
+            }
+        }
+
+        impl ops::$operator<Tensor> for f64 {
+            type Output = Result<Tensor>;
+
+            fn $method(self, tensor: Tensor) -> Result<Tensor> {
+                ops::$operator::$method(self, &tensor)
+            }
+        }
+
         impl ops::$operator<&Tensor> for f64 {
             type Output = Result<Tensor>;
 
@@ -33,5 +65,13 @@ impl ops::Neg for &Tensor {
 
     fn neg(self) -> Result<Tensor> {
         Tensor::neg(self)
+    }
+}
+
+impl ops::Neg for Tensor {
+    type Output = Result<Tensor>;
+
+    fn neg(self) -> Result<Tensor> {
+        Tensor::neg(&self)
     }
 }

@@ -94,8 +94,8 @@ fn failures(sources: &[Source]) -> Vec<String> {
 
 fn launch_the_suite() {
     let device = open().unwrap();
-    // These differ from the rest in their sizes, which are parameters of the same kernels.
-    let suite = ["grown/", "models/", "limits/"]
+    // These run the kernels of the rest again, in other chains or at other sizes.
+    let suite = ["extended/", "grown/", "models/", "limits/"]
         .into_iter()
         .fold(Suite::new(), Suite::with_skip);
     let failures = suite.launch(&device);

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use tensorjack::{CoreError, DType, Result, Tensor};
 
-use super::spelling::{Spelled, wrong_count};
+use super::spelling::{Nothing, Spelled, wrong_count};
 use crate::number::Number;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -44,10 +44,6 @@ impl Call {
         }
     }
 }
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Nothing {}
 
 pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tensor>> {
     let invalid = |message: String| CoreError::invalid_argument(op, message);

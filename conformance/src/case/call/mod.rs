@@ -1,13 +1,18 @@
 //! The ops that a step can name. A family's file has their attributes and defaults, and calls the
 //! `Tensor` method of each name.
 
+pub(crate) mod algebra;
 pub(crate) mod create;
 pub(crate) mod elementwise;
 pub(crate) mod index;
+pub(crate) mod math;
 pub(crate) mod movement;
 pub(crate) mod product;
+pub(crate) mod rearrange;
 pub(crate) mod reduce;
+pub(crate) mod resample;
 mod spelling;
+pub(crate) mod statistics;
 pub(crate) mod transformer;
 pub(crate) mod vision;
 
@@ -37,11 +42,22 @@ pub(crate) enum Call {
     Transformer(transformer::Call),
     #[serde(skip)]
     Vision(vision::Call),
-    Grad {},
-    /// Any op, as the interface serializes it.
-    Apply {
-        spec: Op,
+    #[serde(skip)]
+    Math(math::Call),
+    #[serde(skip)]
+    Rearrange(rearrange::Call),
+    #[serde(skip)]
+    Statistics(statistics::Call),
+    #[serde(skip)]
+    Resample(resample::Call),
+    #[serde(skip)]
+    Algebra(algebra::Call),
+    Grad {
+        #[serde(default)]
+        create_graph: bool,
     },
+    /// Any op, as the interface serializes it.
+    Apply { spec: Op },
 }
 
 impl Call {
@@ -56,6 +72,11 @@ impl Call {
             .or_else(|| Some(step.variant()?.map(Self::Product)))
             .or_else(|| Some(step.variant()?.map(Self::Transformer)))
             .or_else(|| Some(step.variant()?.map(Self::Vision)))
+            .or_else(|| Some(math::Call::parse(step)?.map(Self::Math)))
+            .or_else(|| Some(step.variant()?.map(Self::Rearrange)))
+            .or_else(|| Some(step.variant()?.map(Self::Statistics)))
+            .or_else(|| Some(step.variant()?.map(Self::Resample)))
+            .or_else(|| Some(step.variant()?.map(Self::Algebra)))
             .or_else(|| step.variant());
         call.ok_or_else(|| format!("unknown op `{op}`"))?
             .map_err(|error| format!("{op}: {error}"))
@@ -77,8 +98,13 @@ impl Call {
             Self::Product(call) => product::invoke(op, call, args),
             Self::Transformer(call) => transformer::invoke(op, call, args),
             Self::Vision(call) => vision::invoke(op, call, args),
+            Self::Math(call) => math::invoke(op, call, args),
+            Self::Rearrange(call) => rearrange::invoke(op, call, args),
+            Self::Statistics(call) => statistics::invoke(op, call, args),
+            Self::Resample(call) => resample::invoke(op, call, args),
+            Self::Algebra(call) => algebra::invoke(op, call, args),
             Self::Apply { spec } => Tensor::apply(spec, args, device),
-            Self::Grad {} => Err(spelling::wrong_count(op, args)),
+            Self::Grad { .. } => Err(spelling::wrong_count(op, args)),
         }
     }
 }

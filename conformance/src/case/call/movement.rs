@@ -1,7 +1,7 @@
 //! The steps that view or rearrange.
 
 use serde::Deserialize;
-use tensorjack::{CoreError, DType, Device, Result, Tensor};
+use tensorjack::{CoreError, DType, Device, PadMode, Result, Tensor};
 
 use super::spelling::wrong_count;
 use crate::number::Number;
@@ -68,6 +68,7 @@ pub(crate) enum Call {
     Pad {
         pads: Vec<[isize; 2]>,
         value: Option<Number>,
+        mode: Option<PadMode>,
     },
     Tril {
         #[serde(default)]
@@ -130,7 +131,32 @@ pub(super) fn invoke(
         (Call::Repeat { repeats }, [x]) => x.repeat(repeats),
         (&Call::Cat { dim }, parts) => Tensor::cat(parts, dim),
         (&Call::Stack { dim }, parts) => Tensor::stack(parts, dim),
-        (Call::Pad { pads, value }, [x]) => x.pad(pads, value.unwrap_or(Number::Int(0))),
+        (
+            Call::Pad {
+                pads,
+                value,
+                mode: None,
+            },
+            [x],
+        ) => x.pad(pads, value.unwrap_or(Number::Int(0))),
+        (
+            Call::Pad {
+                pads,
+                value,
+                mode: Some(mode),
+            },
+            [x],
+        ) => {
+            if value.is_some() || pads.as_flattened().iter().any(|&count| count < 0) {
+                return Err(invalid(
+                    "a mode takes no value, and no negative count".into(),
+                ));
+            }
+            x.pad_with(
+                Vec::from_iter(pads.iter().map(|pair| pair.map(isize::unsigned_abs))),
+                *mode,
+            )
+        }
         (&Call::Tril { diagonal }, [x]) => x.tril(diagonal as i64),
         (&Call::Triu { diagonal }, [x]) => x.triu(diagonal as i64),
         (&Call::SliceScatter { dim, start }, [x, source]) => x.slice_scatter(source, dim, start),

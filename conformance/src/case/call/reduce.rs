@@ -31,6 +31,9 @@ pub(crate) enum Call {
     Cumsum {
         dim: isize,
     },
+    Cumprod {
+        dim: isize,
+    },
     Sort {
         #[serde(default = "last")]
         dim: isize,
@@ -70,6 +73,7 @@ pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tens
         (&Call::Argmax { dim, keepdim }, [x]) => arg_extreme(x, dim, keepdim, Tensor::argmax),
         (&Call::Argmin { dim, keepdim }, [x]) => arg_extreme(x, dim, keepdim, Tensor::argmin),
         (&Call::Cumsum { dim }, [x]) => x.cumsum(dim),
+        (&Call::Cumprod { dim }, [x]) => x.cumprod(dim),
         (&Call::Sort { dim, descending }, [x]) => {
             return Ok(<[_; 2]>::from(x.sort(dim, descending)?).into());
         }

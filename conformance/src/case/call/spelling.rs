@@ -1,5 +1,6 @@
 //! A step as a file spells it, and the defaults that several ops share.
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tensorjack::{CoreError, Tensor};
@@ -43,12 +44,21 @@ impl<'a> Spelled<'a> {
     }
 }
 
+/// The attributes of an op that has none.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Nothing {}
+
 pub(super) fn wrong_count(op: &str, args: &[&Tensor]) -> CoreError {
     CoreError::invalid_argument(op, format!("cannot take {} arguments", args.len()))
 }
 
 pub(super) fn one() -> usize {
     1
+}
+
+pub(super) fn unit() -> f64 {
+    1.0
 }
 
 pub(super) fn last() -> isize {

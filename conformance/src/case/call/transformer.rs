@@ -29,6 +29,10 @@ pub(crate) enum Call {
         #[serde(default)]
         causal: bool,
         scale: Option<f64>,
+        #[serde(default)]
+        dropout: f64,
+        #[serde(default)]
+        seed: u64,
     },
     CrossEntropy {
         #[serde(default = "ignored_target")]
@@ -45,8 +49,18 @@ pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tens
         }
         (&Call::RmsNorm { eps }, [x] | [x, _]) => x.rms_norm(args.get(1).copied(), eps),
         (&Call::Rope { interleaved }, [x, cos, sin]) => x.rope(cos, sin, interleaved),
-        (&Call::Attention { causal, scale }, [q, k, v] | [q, k, v, _]) => {
-            let options = AttentionOptions::new().with_causal(causal);
+        (
+            &Call::Attention {
+                causal,
+                scale,
+                dropout,
+                seed,
+            },
+            [q, k, v] | [q, k, v, _],
+        ) => {
+            let options = AttentionOptions::new()
+                .with_causal(causal)
+                .with_dropout(dropout, seed);
             let options = scale.map_or(options, |scale| options.with_scale(scale));
             q.attention(
                 k,

@@ -1,7 +1,7 @@
 //! The steps that convolve, pool or normalize images.
 
 use serde::Deserialize;
-use tensorjack::{ConvOptions, CoreError, PoolOptions, Result, Tensor};
+use tensorjack::{ConvOptions, CoreError, Pool1dOptions, PoolOptions, Result, Tensor};
 
 use super::spelling::{one, usual_eps, wrong_count, yes};
 
@@ -13,6 +13,15 @@ pub(crate) enum Call {
     ConvTranspose2d(Convolution),
     MaxPool2d(Pooling),
     AvgPool2d(Pooling),
+    Conv3d(Convolution),
+    ConvTranspose1d(Convolution),
+    MaxPool1d(Pooling),
+    AvgPool1d(Pooling),
+    GroupNorm {
+        num_groups: usize,
+        #[serde(default = "usual_eps")]
+        eps: f64,
+    },
     BatchNorm {
         #[serde(default = "usual_eps")]
         eps: f64,
@@ -43,6 +52,25 @@ pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tens
         (Call::AvgPool2d(pool), [x]) => x.avg_pool2d(pool_options(pool).map_err(invalid)?),
         (&Call::BatchNorm { eps }, [x, mean, var, weight, bias]) => {
             x.batch_norm(mean, var, weight, bias, eps)
+        }
+        (Call::Conv3d(conv), [x, weight] | [x, weight, _]) => x.conv3d(
+            weight,
+            args.get(2).copied(),
+            conv_options(conv).map_err(invalid)?,
+        ),
+        (Call::ConvTranspose1d(conv), [x, weight] | [x, weight, _]) => {
+            let [more] = conv.output_padding.get().map_err(invalid)?;
+            x.conv_transpose1d(
+                weight,
+                args.get(2).copied(),
+                conv_options(conv).map_err(invalid)?,
+                more,
+            )
+        }
+        (Call::MaxPool1d(pool), [x]) => x.max_pool1d(pool1d_options(pool).map_err(invalid)?),
+        (Call::AvgPool1d(pool), [x]) => x.avg_pool1d(pool1d_options(pool).map_err(invalid)?),
+        (&Call::GroupNorm { num_groups, eps }, [x] | [x, _] | [x, _, _]) => {
+            x.group_norm(num_groups, args.get(1).copied(), args.get(2).copied(), eps)
         }
         _ => Err(wrong_count(op, args)),
     };
@@ -97,7 +125,7 @@ pub(crate) struct Convolution {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Pooling {
     pub kernel_size: Sizes,
-    stride: Option<Sizes>,
+    pub stride: Option<Sizes>,
     #[serde(default = "Sizes::zeros")]
     pub padding: Sizes,
     #[serde(default = "Sizes::ones")]
@@ -129,6 +157,16 @@ fn pool_options(pool: &Pooling) -> Result<PoolOptions, String> {
         .with_padding(pool.padding.get()?)
         .with_dilation(pool.dilation.get()?);
     Ok(options
+        .with_ceil_mode(pool.ceil_mode)
+        .with_count_include_pad(pool.count_include_pad))
+}
+
+fn pool1d_options(pool: &Pooling) -> Result<Pool1dOptions, String> {
+    let size = |sizes: &Sizes| sizes.get().map(|[size]| size);
+    Ok(Pool1dOptions::new(size(&pool.kernel_size)?)
+        .with_stride(size(pool.stride())?)
+        .with_padding(size(&pool.padding)?)
+        .with_dilation(size(&pool.dilation)?)
         .with_ceil_mode(pool.ceil_mode)
         .with_count_include_pad(pool.count_include_pad))
 }

@@ -18,6 +18,8 @@ use crate::suite::values::{Fill, Rng};
 pub(super) enum Scope {
     /// Every dtype in every layout.
     Grid,
+    /// The same, but for the layout that repeats rows, which makes a matrix singular.
+    DistinctRows,
     /// One dtype of each width up to four bytes, in every layout.
     Layouts,
     /// Every dtype.
@@ -234,7 +236,7 @@ impl Form {
     pub fn layouts(&self, dtype: DType, dtypes: &[DType]) -> Vec<Layout> {
         let (is_first, is_float) = (dtype == dtypes[0], FloatFormat::of(dtype).is_some());
         let wanted = match self.scope {
-            Scope::Grid | Scope::Dtypes => true,
+            Scope::Grid | Scope::DistinctRows | Scope::Dtypes => true,
             Scope::Floats => is_float,
             Scope::Integers => !is_float && dtype != Bool,
             Scope::Layouts | Scope::Widths => is_first || matches!(dtype, BF16 | U8),
@@ -244,6 +246,7 @@ impl Form {
         let strided = matches!(self.scope, Scope::Grid | Scope::Layouts);
         match self.operands.len() {
             _ if !wanted => Vec::new(),
+            _ if self.scope == Scope::DistinctRows => Layout::UNIFORM[..4].to_vec(),
             1 if self.scope == Scope::Views => {
                 [&[Layout::Contiguous][..], &Layout::VIEWS[..7]].concat()
             }

@@ -4,6 +4,7 @@ mod backward;
 mod constants;
 mod elementwise;
 mod entry;
+pub(super) mod extended;
 mod form;
 pub(super) mod grown;
 mod index;

@@ -1,16 +1,19 @@
 //! Convolution, pooling and batch norm.
 #![allow(missing_docs, reason = "each variant documents its fields")]
 
+mod methods;
 mod options;
 pub(super) mod patches;
+mod transposed;
+mod volume;
 pub(super) mod window;
 
 use alloc::vec::Vec;
 
-pub use options::{ConvOptions, PoolOptions};
-use patches::{convolve, convolve_transposed, divisors, totals, windows};
+pub use options::{ConvOptions, Pool1dOptions, PoolOptions};
+use patches::{convolve, divisors, totals, windows};
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
+use transposed::convolve_transposed;
 pub use window::Window;
 use window::{check_groups, filtered, pool, slide, spread};
 
@@ -48,6 +51,15 @@ pub enum VisionOp {
     },
     /// `(x, mean, var, weight, bias)`, over dim 1 of any rank from 2.
     BatchNorm { eps: f64 },
+    /// `(x, weight, bias?)`, as `Conv2d` with a depth before the height.
+    Conv3d {
+        stride: [usize; 3],
+        padding: [usize; 3],
+        dilation: [usize; 3],
+        groups: usize,
+    },
+    /// `(x, weight?, bias?)`, of any rank from 2. There is no bias without a weight.
+    GroupNorm { num_groups: usize, eps: f64 },
 }
 
 pub(super) fn name(op: &VisionOp) -> &'static str {
@@ -57,6 +69,8 @@ pub(super) fn name(op: &VisionOp) -> &'static str {
         VisionOp::MaxPool2d { .. } => "max_pool2d",
         VisionOp::AvgPool2d { .. } => "avg_pool2d",
         VisionOp::BatchNorm { .. } => "batch_norm",
+        VisionOp::Conv3d { .. } => "conv3d",
+        VisionOp::GroupNorm { .. } => "group_norm",
     }
 }
 
@@ -126,6 +140,39 @@ pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Spec> {
             }
             Ok(x.spec())
         }
+        VisionOp::Conv3d {
+            stride,
+            padding,
+            dilation,
+            groups,
+        } => volume::infer(
+            check,
+            ConvOptions {
+                stride,
+                padding,
+                dilation,
+                groups,
+            },
+        ),
+        VisionOp::GroupNorm { num_groups, eps } => {
+            let [x, affine @ ..] = check.inputs else {
+                return Err(check.wrong_count(1));
+            };
+            require!(affine.len() <= 2, op, "expected at most 3 operands");
+            check.same_dtype(x, affine, Takes::Floats)?;
+            check.eps(eps)?;
+            let channels = check.size(x, 1)?;
+            let divides = num_groups > 0 && channels.is_multiple_of(num_groups);
+            require!(
+                divides,
+                op,
+                "{channels} channels do not make {num_groups} groups"
+            );
+            for (role, vector) in ["the weight", "the bias"].into_iter().zip(affine) {
+                check.shaped(role, vector, &[channels])?;
+            }
+            Ok(x.spec())
+        }
     }
 }
 
@@ -135,7 +182,9 @@ pub(super) fn broadcast(op: &VisionOp, _call: &mut Broadcast<'_>) {
         | VisionOp::ConvTranspose2d { .. }
         | VisionOp::MaxPool2d { .. }
         | VisionOp::AvgPool2d { .. }
-        | VisionOp::BatchNorm { .. } => {}
+        | VisionOp::BatchNorm { .. }
+        | VisionOp::Conv3d { .. }
+        | VisionOp::GroupNorm { .. } => {}
     }
 }
 
@@ -177,127 +226,29 @@ pub(super) fn decompose(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Resu
             let scale = per_channel(3)?.div(&per_channel(2)?.add(eps)?.sqrt()?)?;
             x.sub(&per_channel(1)?)?.mul(&scale)?.add(&per_channel(4)?)
         }
-    }
-}
-
-/// Vision ops. Inputs are `[batch, channels, ...]`; convolution and pooling also take no batch dim.
-impl Tensor {
-    /// Convolves over one axis, with a `weight` of `[out, in / groups, length]`.
-    pub fn conv1d(
-        &self,
-        weight: &Self,
-        bias: Option<&Self>,
-        options: ConvOptions<1>,
-    ) -> Result<Self> {
-        let (shape, filters) = (self.shape(), weight.shape());
-        let ranked = matches!(shape.len(), 2 | 3) && filters.len() == 3;
-        require!(
-            ranked,
-            "conv1d",
-            "expected an input of rank 2 or 3 and a weight of rank 3, got {shape:?} and {filters:?}"
-        );
-        let op = VisionOp::Conv2d {
-            window: options.window(),
-            groups: options.groups,
-        };
-        let image = self
-            .unsqueeze(-2)?
-            .on_images(op, Some(&weight.unsqueeze(-2)?), bias);
-        image.map_err(|error| error.within("conv1d"))?.squeeze(-2)
-    }
-
-    /// Convolves over two axes, with a `weight` of `[out, in / groups, height, width]`.
-    pub fn conv2d(
-        &self,
-        weight: &Self,
-        bias: Option<&Self>,
-        options: ConvOptions<2>,
-    ) -> Result<Self> {
-        self.on_images(
-            VisionOp::Conv2d {
-                window: options.window(),
-                groups: options.groups,
+        VisionOp::Conv3d {
+            stride,
+            padding,
+            dilation,
+            groups,
+        } => volume::convolve(
+            &inputs,
+            ConvOptions {
+                stride,
+                padding,
+                dilation,
+                groups,
             },
-            Some(weight),
-            bias,
-        )
-    }
-
-    /// The transpose of [`conv2d`](Self::conv2d), with a `weight` of `[in, out / groups, height, width]`.
-    ///
-    /// `output_padding` lengthens the result, to choose among the sizes that convolve to this one.
-    pub fn conv_transpose2d(
-        &self,
-        weight: &Self,
-        bias: Option<&Self>,
-        options: ConvOptions<2>,
-        output_padding: [usize; 2],
-    ) -> Result<Self> {
-        let op = VisionOp::ConvTranspose2d {
-            window: options.window(),
-            output_padding,
-            groups: options.groups,
-        };
-        self.on_images(op, Some(weight), bias)
-    }
-
-    /// The largest element of each window, or NaN if it has one.
-    pub fn max_pool2d(&self, options: PoolOptions) -> Result<Self> {
-        let PoolOptions {
-            kernel_size,
-            window,
-            ceil_mode,
-            ..
-        } = options;
-        self.on_images(
-            VisionOp::MaxPool2d {
-                kernel_size,
-                window,
-                ceil_mode,
-            },
-            None,
-            None,
-        )
-    }
-
-    /// The mean of each window.
-    pub fn avg_pool2d(&self, options: PoolOptions) -> Result<Self> {
-        let PoolOptions {
-            kernel_size,
-            window,
-            ceil_mode,
-            count_include_pad,
-        } = options;
-        self.on_images(
-            VisionOp::AvgPool2d {
-                kernel_size,
-                window,
-                ceil_mode,
-                count_include_pad,
-            },
-            None,
-            None,
-        )
-    }
-
-    /// `(x - mean) / sqrt(var + eps) * weight + bias`, with the given value of each for each channel.
-    pub fn batch_norm(
-        &self,
-        mean: &Self,
-        var: &Self,
-        weight: &Self,
-        bias: &Self,
-        eps: f64,
-    ) -> Result<Self> {
-        self.run(VisionOp::BatchNorm { eps }, &[mean, var, weight, bias])
-    }
-
-    fn on_images(&self, op: VisionOp, weight: Option<&Self>, bias: Option<&Self>) -> Result<Self> {
-        let others: SmallVec<[_; 2]> = weight.into_iter().chain(bias).collect();
-        if self.rank() == 3 {
-            self.unsqueeze(0)?.run(op, &others)?.squeeze(0)
-        } else {
-            self.run(op, &others)
+            output,
+        ),
+        VisionOp::GroupNorm { num_groups, eps } => {
+            let groups = x.shape()[0] * num_groups;
+            let rows = x.reshape([groups, x.numel() / groups])?;
+            let mut normal = rows.layer_norm(None, None, eps)?.reshape(x.shape())?;
+            if inputs.len() > 1 {
+                normal.mul_assign(&per_channel(1)?)?;
+            }
+            with_bias(normal)
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The options of convolution and pooling.
 
+use super::VisionOp;
 use super::window::Window;
 
 /// The attributes of a convolution over `AXES` spatial dims.
@@ -47,6 +48,11 @@ impl<const AXES: usize> ConvOptions<AXES> {
     /// How many separate convolutions the channels are split into.
     pub fn with_groups(self, groups: usize) -> Self {
         Self { groups, ..self }
+    }
+
+    /// The number of groups.
+    pub fn groups(self) -> usize {
+        self.groups
     }
 
     /// As a window over an image, whose height is 1 if there is one axis.
@@ -120,5 +126,71 @@ impl PoolOptions {
             count_include_pad,
             ..self
         }
+    }
+
+    pub(super) fn max(self) -> VisionOp {
+        let Self {
+            kernel_size,
+            window,
+            ceil_mode,
+            ..
+        } = self;
+        VisionOp::MaxPool2d {
+            kernel_size,
+            window,
+            ceil_mode,
+        }
+    }
+
+    pub(super) fn average(self) -> VisionOp {
+        let Self {
+            kernel_size,
+            window,
+            ceil_mode,
+            count_include_pad,
+        } = self;
+        VisionOp::AvgPool2d {
+            kernel_size,
+            window,
+            ceil_mode,
+            count_include_pad,
+        }
+    }
+}
+
+/// The attributes of pooling over one axis. Each means what it does in [`PoolOptions`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub struct Pool1dOptions(pub(super) PoolOptions);
+
+impl Pool1dOptions {
+    /// Windows of `kernel_size`, side by side, with no padding.
+    pub fn new(kernel_size: usize) -> Self {
+        Self(PoolOptions::new([1, kernel_size]))
+    }
+
+    /// The distance between windows.
+    pub fn with_stride(self, stride: usize) -> Self {
+        Self(self.0.with_stride([1, stride]))
+    }
+
+    /// The positions added on both sides.
+    pub fn with_padding(self, padding: usize) -> Self {
+        Self(self.0.with_padding([0, padding]))
+    }
+
+    /// The distance between a window's elements.
+    pub fn with_dilation(self, dilation: usize) -> Self {
+        Self(self.0.with_dilation([1, dilation]))
+    }
+
+    /// Whether to keep a last window that hangs over the edge.
+    pub fn with_ceil_mode(self, ceil_mode: bool) -> Self {
+        Self(self.0.with_ceil_mode(ceil_mode))
+    }
+
+    /// Whether padding counts in an average's divisor.
+    pub fn with_count_include_pad(self, count_include_pad: bool) -> Self {
+        Self(self.0.with_count_include_pad(count_include_pad))
     }
 }

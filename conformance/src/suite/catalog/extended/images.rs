@@ -1,0 +1,152 @@
+//! Resampling, group norm, and convolution and pooling over one axis or three.
+
+use crate::suite::catalog::Scope::{Floats, Grid, Once, Widths};
+use crate::suite::catalog::entry::{Entry, entry};
+use crate::suite::catalog::{FLOATS, Form, form, sized};
+use crate::suite::values::Fill;
+
+const IMAGES: &[usize] = &[2, 2, 5, 7];
+
+pub fn entries() -> Vec<Entry> {
+    let volume =
+        form(Grid, "padded", &[&[2, 2, 4, 3, 5], &[3, 2, 2, 3, 2], &[3]]).set("padding", [1, 0, 2]);
+    let conv3d = [
+        volume.clone(),
+        volume
+            .variant(Floats, "strided-dilated")
+            .set("stride", [2, 1, 3])
+            .set("dilation", [3, 1, 2]),
+        form(Widths, "grouped", &[&[2, 6, 5, 4, 7], &[4, 3, 3, 2, 3]]).set("groups", 2),
+        form(Once, "empty", &[&[0, 2, 3, 3, 3], &[3, 2, 2, 2, 2]]),
+    ];
+    let line = form(Grid, "strided", &[&[2, 4, 7], &[4, 3, 5], &[6]])
+        .set("stride", 3)
+        .set("groups", 2);
+    let transposed = [
+        line.clone(),
+        line.variant(Floats, "padded")
+            .set("padding", 4)
+            .set("output_padding", 2),
+        line.variant(Once, "dilated")
+            .set("stride", 4)
+            .set("dilation", 6),
+        line.variant(Once, "stride-past-kernel")
+            .set("stride", 7)
+            .set("output_padding", 5),
+    ];
+    let pool = form(Grid, "padded", &[&[2, 3, 12]])
+        .set("kernel_size", 3)
+        .set("stride", 2)
+        .set("padding", 1);
+    let ceil = pool.variant(Floats, "ceil").set("ceil_mode", true);
+    let dilated = pool.variant(Once, "dilated").set("dilation", 2);
+    let uncounted = ceil
+        .variant(Once, "uncounted")
+        .set("count_include_pad", false);
+    let adaptive = |scope, size: [usize; 2]| {
+        form(scope, sized(&size), &[&[2, 2, 6, 7]]).set("output_size", size)
+    };
+    let averaged = [
+        (Grid, [4, 3]),
+        (Floats, [1, 1]),
+        (Once, [2, 7]),
+        (Once, [9, 10]),
+    ]
+    .map(|(scope, size)| adaptive(scope, size));
+    let normed = form(Grid, "affine", &[&[2, 6, 3, 2], &[6], &[6]]).set("num_groups", 3);
+    let group_norm = [
+        normed.clone(),
+        form(Floats, "offset-mean", &[&[2, 4, 300]])
+            .set("num_groups", 2)
+            .fill(0, Fill::Between(99.0, 101.0)),
+        form(Once, "rank-2", &[&[5, 66], &[66]])
+            .set("num_groups", 2)
+            .set("eps", 0.1),
+        form(Once, "empty", &[&[0, 4, 3]]).set("num_groups", 4),
+    ];
+    vec![
+        entry("conv3d", FLOATS, conv3d),
+        entry("conv_transpose1d", FLOATS, transposed),
+        entry("max_pool1d", FLOATS, [pool.clone(), ceil.clone(), dilated]),
+        entry("avg_pool1d", FLOATS, [pool, ceil, uncounted]),
+        entry(
+            "adaptive_avg_pool2d",
+            FLOATS,
+            [&averaged[..], &averaged[0].non_finite(30)].concat(),
+        ),
+        entry(
+            "group_norm",
+            FLOATS,
+            [&group_norm[..], &normed.non_finite(40)].concat(),
+        ),
+        entry("interpolate", FLOATS, interpolate()),
+        entry("grid_sample", FLOATS, grid_sample()),
+    ]
+}
+
+fn interpolate() -> Vec<Form> {
+    let call = |scope, label: String, shape, size: &[usize], mode: &str| {
+        form(scope, label, &[shape])
+            .set("size", size)
+            .set("mode", mode)
+    };
+    let mut forms = vec![call(Grid, "bilinear".into(), IMAGES, &[8, 4], "bilinear")];
+    for mode in ["nearest", "nearest-exact", "bilinear", "bicubic"] {
+        for size in [[10, 14], [13, 3], [1, 2], [5, 20]] {
+            let plain = call(
+                Widths,
+                format!("{mode}-{}", sized(&size)),
+                IMAGES,
+                &size,
+                mode,
+            );
+            if mode.starts_with("bi") {
+                forms.extend(["align_corners", "antialias"].map(|flag| {
+                    plain
+                        .variant(Once, format!("{}-{flag}", plain.label))
+                        .set(flag, true)
+                }));
+            }
+            forms.push(plain);
+        }
+    }
+    forms.extend([
+        call(Once, "line".into(), &[1, 2, 1000], &[333], "linear"),
+        call(
+            Once,
+            "volume".into(),
+            &[1, 2, 3, 4, 5],
+            &[5, 3, 9],
+            "trilinear",
+        ),
+        call(Floats, "special".into(), IMAGES, &[7, 9], "nearest").fill(0, Fill::Special),
+    ]);
+    forms
+}
+
+fn grid_sample() -> Vec<Form> {
+    let call = |scope, mode: &str, padding: &str, aligned: bool| {
+        form(
+            scope,
+            format!("{mode}-{padding}-{aligned}"),
+            &[IMAGES, &[2, 4, 6, 2]],
+        )
+        .fill(1, Fill::Between(-1.6, 1.6))
+        .set("mode", mode)
+        .set("padding_mode", padding)
+        .set("align_corners", aligned)
+    };
+    let far = call(Once, "bilinear", "reflection", false)
+        .variant(Once, "far")
+        .fill(1, Fill::Between(-9.0, 9.0));
+    let mut forms = vec![
+        call(Once, "bilinear", "zeros", false).variant(Grid, "2x4x6"),
+        far,
+    ];
+    for mode in ["nearest", "bilinear", "bicubic"] {
+        for padding in ["zeros", "border", "reflection"] {
+            forms.extend([false, true].map(|aligned| call(Once, mode, padding, aligned)));
+        }
+    }
+    forms
+}
