@@ -8,6 +8,7 @@ import sys
 MOST_CRATES = 20
 HEAVY = ("candle", "cubecl", "wgpu")
 GPU_RUNTIME = {"tensorjack", "tensorjack-cubecl"}
+BELOW_NN = {"tensorjack", "tensorjack-autodiff", "tensorjack-derive", "tensorjack-files"}
 MAY_DEPEND_ON = {
     "tensorjack": set(),
     "tensorjack-cpu": {"tensorjack"},
@@ -17,8 +18,9 @@ MAY_DEPEND_ON = {
     "tensorjack-files": {"tensorjack"},
     "tensorjack-conformance": {"tensorjack", "tensorjack-files"},
     "tensorjack-autodiff": {"tensorjack"},
-    "tensorjack-nn": {"tensorjack", "tensorjack-autodiff", "tensorjack-files"},
-    "tensorjack-text": {"tensorjack", "tensorjack-autodiff", "tensorjack-files", "tensorjack-nn"},
+    "tensorjack-derive": set(),
+    "tensorjack-nn": BELOW_NN,
+    "tensorjack-text": BELOW_NN | {"tensorjack-nn"},
 }
 BACKENDS = {"tensorjack-cpu", "tensorjack-cubecl", "tensorjack-wgpu", "tensorjack-cuda"}
 

@@ -10,6 +10,7 @@ use tensorjack_files::malformed;
 use crate::checkpoint::{Arrangement, Encoding, Stored};
 use crate::parameter::needs_widening;
 use crate::settings::check_amount;
+use crate::warning::warning;
 use crate::{Checkpoint, Parameter, ParameterValue, WeightFormat, WeightOptions};
 
 /// A parameter's values before training.
@@ -107,6 +108,15 @@ impl Builder {
         }
     }
 
+    /// The same builder, but giving initial values from `seed`: for a new head on a loaded body.
+    #[must_use]
+    pub fn reseeded(&self, seed: u64) -> Self {
+        Self {
+            shared: Self::seeded(seed, self.device()).shared,
+            ..self.clone()
+        }
+    }
+
     /// The builder of the submodule `name`, which may be an index.
     #[must_use]
     pub fn child(&self, name: impl Display) -> Self {
@@ -165,6 +175,18 @@ impl Builder {
         Ok(Parameter::new(name, tensor))
     }
 
+    /// A parameter that is measured and not learned, as a buffer is in PyTorch. It is saved with the
+    /// rest, no optimizer touches it, and a forward pass may [`update`](Parameter::update) it.
+    #[doc(alias = "buffer")]
+    pub fn statistic(
+        &self,
+        name: &str,
+        shape: impl AsRef<[usize]>,
+        init: Init,
+    ) -> Result<Parameter> {
+        Ok(self.parameter(name, shape, init)?.into_statistic())
+    }
+
     /// The module's parameter `name`, held as the builder's options say, for
     /// [`Tensor::linear`] or [`Tensor::embedding`].
     ///
@@ -216,6 +238,8 @@ impl Builder {
             return Vec::new();
         };
         let used = self.log().used.clone();
+        // PyTorch's batch norms count their steps, which a fixed momentum has no use for.
+        let is_expected = |name: &str| name.ends_with("num_batches_tracked") || is_expected(name);
         let unused = checkpoint
             .names()
             .filter(|&name| !used.contains(name) && !is_expected(name));
@@ -225,7 +249,7 @@ impl Builder {
             if unused.len() > SHOWN {
                 names += &format!(" and {} more", unused.len() - SHOWN);
             }
-            tracing::warn!(
+            warning!(
                 "{} has unused tensors: {names}",
                 checkpoint.path().display()
             );
@@ -233,7 +257,7 @@ impl Builder {
         unused
     }
 
-    fn full_name(&self, name: impl Display) -> String {
+    pub(crate) fn full_name(&self, name: impl Display) -> String {
         if self.path.is_empty() {
             name.to_string()
         } else {
@@ -275,7 +299,7 @@ impl Builder {
         if fitting != Some(wanted) && !std::mem::replace(&mut self.log().warned_of_blocks, true) {
             let outcome = fitting.map_or("stay as stored".into(), |it| format!("become {it}"));
             let block = wanted.block_len();
-            tracing::warn!(
+            warning!(
                 "{name} and any like it {outcome}: {wanted} needs rows that are a multiple of {block}, not {columns}"
             );
         }
@@ -287,7 +311,7 @@ impl Builder {
         if let Some(dtype) = stored.widened_on_host(device)
             && !std::mem::replace(&mut self.log().warned_of_device, true)
         {
-            tracing::warn!(
+            warning!(
                 "{device} cannot hold {dtype}, so {name} and any like it become f32 and take twice the memory"
             );
         }
@@ -297,7 +321,7 @@ impl Builder {
         let dtype = self.options.dtype;
         if needs_widening(dtype, held) && !std::mem::replace(&mut self.log().warned_of_dtypes, true)
         {
-            tracing::warn!(
+            warning!(
                 "{name} and any like it are {held}, so their products with {dtype} activations are done in f32; convert the weights to {dtype} to avoid that"
             );
         }

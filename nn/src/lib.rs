@@ -19,6 +19,7 @@ mod decoder;
 mod format;
 mod layers;
 mod lora;
+mod loss;
 mod module;
 mod pack;
 mod parameter;
@@ -28,6 +29,7 @@ mod random;
 mod resnet;
 mod settings;
 mod train;
+mod warning;
 
 pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
@@ -38,15 +40,25 @@ pub use decoder::{Decoder, DecoderConfig};
 #[doc(no_inline)]
 pub use decoder::{Decoder as Llama, DecoderConfig as LlamaConfig};
 pub use format::{WeightFormat, WeightOptions};
-pub use layers::{Adapter, Conv1d, Conv2d, Dropout, Embedding, LayerNorm, Linear, RmsNorm};
-pub use layers::{eval_mode, train_mode};
+pub use layers::{
+    Adapter, BatchNorm, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, Dropout,
+    Embedding, GroupNorm, Gru, Lambda, Layer, LayerNorm, Linear, Lstm, Mode, MultiheadAttention,
+    PRelu, Pool, RecurrentOptions, RmsNorm, Rnn, Sequential, TransformerDecoder,
+    TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer, TransformerOptions,
+    Upsample, eval_mode, train_mode,
+};
 pub use lora::{LoraConfig, load_lora, save_lora};
+pub use loss::{CrossEntropy, ctc_loss};
 pub use module::Module;
 pub use parameter::{Parameter, ParameterValue};
 #[cfg(feature = "image")]
 pub use pixels::ImageProcessor;
 pub use resnet::{ResNet, ResNetConfig};
-pub use train::{AdamW, Batcher, Gradients, Optimizer, Schedule, Sgd};
+pub use tensorjack_derive::Module;
+pub use train::{
+    Adafactor, Adagrad, Adam, AdamW, Batcher, Gradients, Groups, Lion, LossScale, Muon, Optimizer,
+    Plateau, RmsProp, Schedule, Sgd,
+};
 
 /// Reads UTF-8 or UTF-16 text, dropping a byte-order mark and giving every line a `\n` ending.
 ///

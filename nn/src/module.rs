@@ -4,13 +4,29 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use tensorjack::{CoreError, Device, Result};
+use tensorjack::{CoreError, DType, Device, Result};
 
-use crate::{Checkpoint, Parameter, save_safetensors};
+use crate::{Checkpoint, Layer, Parameter, save_safetensors};
 
-/// A tree whose leaves are [`Parameter`]s. Implement it with [`impl_module!`](crate::impl_module).
+/// A tree whose leaves are [`Parameter`]s. Derive it, or use [`impl_module!`](crate::impl_module).
 ///
 /// A `Box`, an `Option` or a `Vec` of modules is a module.
+///
+/// ```
+/// use tensorjack_nn::{Layer, Linear, Module};
+///
+/// #[derive(Module)]
+/// struct Net {
+///     body: Vec<Box<dyn Layer>>,
+///     head: Linear,
+///     classes: usize,
+///     #[module(skip)]
+///     labels: Vec<String>,
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "under `#[derive(Module)]`, mark a field that holds no parameter with `#[module(skip)]`"
+)]
 pub trait Module: Any {
     /// The modules and parameters directly within this one.
     fn children(&self) -> Vec<&dyn Module>;
@@ -71,12 +87,36 @@ pub trait Module: Any {
         let moved = self
             .parameters()
             .into_iter()
-            .map(|each| each.value().to_device(device));
+            .map(|each| each.latest().to_device(device));
         let moved = moved.collect::<Result<Vec<_>>>()?;
         self.parameters_mut()
             .into_iter()
             .zip(moved)
             .try_for_each(|(each, value)| each.assign(value))
+    }
+
+    /// Casts every parameter to the float `dtype`, but for statistics and what is quantized. On an
+    /// error none has changed.
+    fn cast_to(&mut self, dtype: DType) -> Result<()> {
+        if !dtype.is_float() {
+            return Err(CoreError::invalid_config(format!(
+                "parameters must be floats, got {dtype}"
+            )));
+        }
+        let cast = self.parameters().into_iter().map(|each| each.cast(dtype));
+        let cast = cast.collect::<Result<Vec<_>>>()?;
+        self.parameters_mut()
+            .into_iter()
+            .zip(cast)
+            .try_for_each(|(each, value)| each.assign(value))
+    }
+
+    /// As [`save`](Self::save), to any kind of path.
+    fn save_to(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.save(path.as_ref())
     }
 
     /// Writes every parameter to a safetensors file, atomically. Quantized ones are unpacked.
@@ -173,19 +213,25 @@ impl Module for Parameter {
     }
 
     fn parameters_mut(&mut self) -> Vec<&mut Parameter> {
+        self.settle();
         vec![self]
     }
 }
 
-impl<M: Module> Module for Box<M> {
-    fn children(&self) -> Vec<&dyn Module> {
-        vec![&**self]
-    }
+macro_rules! boxes {
+    ($($(<$generic:ident>)? Box<$inner:ty>),*) => {$(
+        impl$(<$generic: Module>)? Module for Box<$inner> {
+            fn children(&self) -> Vec<&dyn Module> {
+                vec![&**self]
+            }
 
-    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
-        vec![&mut **self]
-    }
+            fn children_mut(&mut self) -> Vec<&mut dyn Module> {
+                vec![&mut **self]
+            }
+        }
+    )*};
 }
+boxes!(<M> Box<M>, Box<dyn Module>, Box<dyn Layer>);
 
 macro_rules! containers {
     ($($container:ident),*) => {$(

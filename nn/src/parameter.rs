@@ -1,5 +1,7 @@
 //! A model's named tensors.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use tensorjack::quant::QuantizedTensor;
 use tensorjack::{CoreError, DType, Device, Result, Tensor, Weight};
 
@@ -131,6 +133,23 @@ pub struct Parameter {
     arrangement: Arrangement,
     /// An adapter's file replaced the value, so saving the adapter saves it too.
     is_from_adapter: bool,
+    pending: Pending,
+}
+
+/// A statistic's value from a forward pass, which has only a shared borrow of its model.
+#[derive(Debug, Default)]
+struct Pending(Mutex<Option<Tensor>>);
+
+impl Pending {
+    fn lock(&self) -> MutexGuard<'_, Option<Tensor>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Clone for Pending {
+    fn clone(&self) -> Self {
+        Self(Mutex::new(self.lock().clone()))
+    }
 }
 
 impl Parameter {
@@ -143,6 +162,7 @@ impl Parameter {
             is_statistic: false,
             arrangement: Arrangement::AsHeld,
             is_from_adapter: false,
+            pending: Pending::default(),
         }
     }
 
@@ -166,6 +186,7 @@ impl Parameter {
 
     /// The tensor, to update in place. Fails if the parameter is quantized.
     pub fn tensor_mut(&mut self) -> Result<&mut Tensor> {
+        self.settle();
         match &mut self.value {
             ParameterValue::Dense(tensor) => Ok(tensor),
             other => Err(not_dense(&self.name, other)),
@@ -175,19 +196,66 @@ impl Parameter {
     /// Replaces the value with one of the same shape.
     pub fn assign(&mut self, value: impl Into<ParameterValue>) -> Result<()> {
         let value = value.into();
-        let (shape, given) = (self.value.shape(), value.shape());
-        if shape != given {
+        self.check_shape(&value.shape())?;
+        (self.value, self.pending) = (value, Pending::default());
+        Ok(())
+    }
+
+    /// Replaces a [statistic](crate::Builder::statistic) with a function of its latest value, from
+    /// within a forward pass.
+    ///
+    /// Saving sees the new value at once. [`tensor`](Self::tensor) does after the model has next
+    /// lent its parameters to change, as [`Gradients::accumulate`](crate::Gradients::accumulate) and
+    /// [`eval_mode`](crate::eval_mode) have it do.
+    pub fn update(&self, change: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        if !self.is_statistic {
             let name = &self.name;
+            return Err(CoreError::invalid_config(format!(
+                "{name} is not a statistic; make it with `Builder::statistic`"
+            )));
+        }
+        // A graph or a capture would otherwise live as long as the model.
+        let new = change(&self.latest().to_dense()?)?.without_interceptors();
+        self.check_shape(new.shape())?;
+        *self.pending.lock() = Some(new);
+        Ok(())
+    }
+
+    pub(crate) fn latest(&self) -> ParameterValue {
+        let pending = self.pending.lock().clone();
+        pending.map_or_else(|| self.value.clone(), Into::into)
+    }
+
+    pub(crate) fn settle(&mut self) {
+        if let Some(new) = self.pending.lock().take() {
+            self.value = new.into();
+        }
+    }
+
+    pub(crate) fn cast(&self, dtype: DType) -> Result<ParameterValue> {
+        self.latest().map_blocks(|block| match block {
+            ParameterValue::Dense(tensor) if !self.is_statistic => Ok(tensor.cast(dtype)?.into()),
+            kept => Ok(kept.clone()),
+        })
+    }
+
+    /// The tensor in the dtype of the activations `x`.
+    pub(crate) fn like(&self, x: &Tensor) -> Result<Tensor> {
+        self.tensor()?.cast(x.dtype())
+    }
+
+    fn check_shape(&self, given: &[usize]) -> Result<()> {
+        let (name, shape) = (&self.name, self.value.shape());
+        if shape != given {
             return Err(CoreError::dim_mismatch(format!(
                 "{name} has shape {shape:?}, got {given:?}"
             )));
         }
-        self.value = value;
         Ok(())
     }
 
-    /// Whether training leaves it alone. One that is quantized or in blocks is always frozen, and so are a batch
-    /// norm's statistics.
+    /// Whether training leaves it alone. One that is quantized or in blocks is always frozen, and so is
+    /// a statistic.
     pub fn is_frozen(&self) -> bool {
         self.frozen || self.is_statistic || !matches!(self.value, ParameterValue::Dense(_))
     }
@@ -212,7 +280,7 @@ impl Parameter {
 
     /// The tensors that stand for it in a file, unpacked.
     pub(crate) fn arranged(&self) -> Result<Vec<(&str, Tensor)>> {
-        let dense = self.value.to_dense()?;
+        let dense = self.latest().to_dense()?;
         Ok(match &self.arrangement {
             Arrangement::AsHeld => vec![(&self.name, dense)],
             Arrangement::Transposed => vec![(&self.name, dense.transpose(0, 1)?)],

@@ -71,6 +71,15 @@ pub(crate) fn check_amount(name: &str, value: f64) -> Result<()> {
     )))
 }
 
+pub(crate) fn check_share(name: &str, value: f64) -> Result<()> {
+    if !(0.0..=1.0).contains(&value) {
+        return Err(CoreError::invalid_config(format!(
+            "{name} must be from 0 to 1, got {value}"
+        )));
+    }
+    Ok(())
+}
+
 /// Far above any real model, and low enough that no product of two sizes overflows.
 pub(crate) const MAX_SIZE: usize = 1 << 24;
 

@@ -98,5 +98,35 @@ fn steps_copy_and_hold_no_more_than_they_need() -> Result<()> {
         assert!(model.device().counters().bytes_in_use.unwrap() < 48 << 20);
         Ok(loss)
     })?;
+
+    // Checkpointing keeps a layer's input, where a plain step keeps many times that.
+    let mut deep = build(r#""attention_bias": true"#)?;
+    LoraConfig::new(2)
+        .with_targets(["q_proj", "v_proj"])
+        .with_dropout(0.1)
+        .attach(&mut deep, 0)?;
+    let mut step = |checkpoints| {
+        let in_use = || model.device().counters().bytes_in_use.unwrap();
+        let (before, mut kept, mut gradients) = (in_use(), 0, Gradients::new());
+        if checkpoints {
+            tensorjack_nn::CausalLm::checkpoint_activations(&mut deep)?;
+        }
+        tensorjack_nn::train_mode(&mut deep, 0, 0);
+        gradients.accumulate(&mut deep, |deep| {
+            let hidden = deep.hidden_states(&ids)?;
+            kept = in_use() - before;
+            hidden.narrow(2, 0, 1)?.sum_all()
+        })?;
+        let values = gradients.iter().map(|it| it.1.to_vec::<f32>());
+        Ok::<_, tensorjack::CoreError>((kept, values.collect::<Result<Vec<_>>>()?))
+    };
+    let (plain, checkpointed) = (step(false)?, step(true)?);
+    assert!(plain.1 == checkpointed.1);
+    assert!(
+        4 * checkpointed.0 < plain.0,
+        "{} and {}",
+        checkpointed.0,
+        plain.0
+    );
     Ok(())
 }

@@ -56,6 +56,9 @@ pub struct Args {
     /// Batches in a step, which take no more memory than one
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 12))]
     accumulate: usize,
+    /// Compute each layer's activations again in the backward pass, for far less memory
+    #[arg(long)]
+    checkpoint_activations: bool,
     /// The rank of the adapter
     #[arg(long, value_name = "R", default_value_t = 8, value_parser = count(u32::MAX))]
     rank: usize,
@@ -178,6 +181,9 @@ pub fn run(args: Args) -> Result<Outcome> {
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
     let mut model = args.model.load(&files, Activations::Exact, &device)?;
+    if args.checkpoint_activations {
+        model.checkpoint_activations()?;
+    }
     let targets = json!(args.targets(&model).join(","));
     options.other_settings.insert("targets".into(), targets);
     match &args.adapter {

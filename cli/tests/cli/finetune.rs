@@ -385,3 +385,16 @@ fn a_long_record_takes_little_memory() {
     limited.arg(run.get_program()).args(run.get_args());
     assert_eq!(losses(&limited.json()).len(), 1);
 }
+
+#[test]
+fn checkpointing_activations_changes_no_bit_of_the_adapter() {
+    let model = TinyModel::new();
+    on_text(&model, "plain", "--steps 3 --dropout 0.2").json();
+    on_text(
+        &model,
+        "lean",
+        "--steps 3 --dropout 0.2 --checkpoint-activations",
+    )
+    .json();
+    assert!(adapter(&model, "plain") == adapter(&model, "lean"));
+}

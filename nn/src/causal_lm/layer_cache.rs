@@ -101,6 +101,10 @@ impl LayerCache {
     fn write(&mut self, new: [&Tensor; 2], start: usize) -> Result<()> {
         for (buffer, new) in self.buffers.iter_mut().zip(new) {
             buffer.slice_assign(new, 2, start - self.start)?;
+            // A capture of one step would otherwise record every later one.
+            if !tensorjack_autodiff::is_tracked(buffer) {
+                *buffer = buffer.without_interceptors();
+            }
         }
         self.end = start + new[0].size(2)?;
         Ok(())

@@ -91,6 +91,15 @@ pub trait CausalLm: Module + Send + Sync {
             logits,
         )
     }
+
+    /// Has training keep only each layer's input, and compute the rest again in the backward pass.
+    /// The gradients are the same. Implement it with `tensorjack_autodiff::checkpoint`.
+    #[doc(alias = "gradient_checkpointing")]
+    fn checkpoint_activations(&mut self) -> Result<()> {
+        Err(CoreError::not_implemented(
+            "activation checkpointing in this model",
+        ))
+    }
 }
 
 impl Module for Box<dyn CausalLm> {
@@ -138,6 +147,10 @@ impl CausalLm for Box<dyn CausalLm> {
 
     fn loss(&self, ids: &Tensor, targets: &[Option<u32>]) -> Result<Tensor> {
         (**self).loss(ids, targets)
+    }
+
+    fn checkpoint_activations(&mut self) -> Result<()> {
+        (**self).checkpoint_activations()
     }
 }
 

@@ -106,7 +106,7 @@ impl Checkpoint {
 
     /// The shape of a tensor, if it is there.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.get(name).ok().map(|(_, stored)| stored.shape())
+        self.find(name).ok().map(|(_, stored)| stored.shape())
     }
 
     /// A tensor on `device`, in the dtype that the file has, or in `f32` if that is a half type
@@ -119,7 +119,7 @@ impl Checkpoint {
 
     /// Whether two tensors are both there, and have the same bytes.
     pub(crate) fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
-        let (Ok((_, first)), Ok((_, second))) = (self.get(first), self.get(second)) else {
+        let (Ok((_, first)), Ok((_, second))) = (self.find(first), self.find(second)) else {
             return Ok(false);
         };
         Ok(first.shape() == second.shape()
@@ -185,6 +185,33 @@ impl Checkpoint {
     }
 
     fn get(&self, name: &str) -> Result<(&str, &Stored)> {
+        self.find(name).map_err(|name| {
+            let hint = self
+                .nearest(&name)
+                .map(|near| format!("; the file has {near}"));
+            let hint = hint.unwrap_or_default();
+            malformed(&self.path, format_args!("tensor {name} is missing{hint}"))
+        })
+    }
+
+    /// A name that has one more prefix or one fewer, or else one that is spelled almost alike.
+    fn nearest(&self, name: &str) -> Option<&str> {
+        let is_under =
+            |long: &str, short| long.strip_suffix(short).is_some_and(|it| it.ends_with('.'));
+        let prefixed = self
+            .names()
+            .find(|it| is_under(it, name) || is_under(name, it));
+        // Another layer's tensor is near in spelling, and is not what was meant.
+        let digits = |name: &str| String::from_iter(name.matches(char::is_numeric));
+        let alike = self
+            .names()
+            .filter(|it| it.len() < 256 && digits(it) == digits(name));
+        let spelled = alike.map(|it| (strsim::levenshtein(it, name), it));
+        prefixed.or_else(|| Some(spelled.min().filter(|it| it.0 <= name.len() / 4)?.1))
+    }
+
+    /// The error is the name that the file should have had.
+    fn find(&self, name: &str) -> Result<(&str, &Stored), String> {
         let name = self
             .naming
             .as_ref()
@@ -201,7 +228,7 @@ impl Checkpoint {
             .or_else(|| self.tensors.get_key_value(&old_name()?));
         found
             .map(|(name, stored)| (name.as_str(), stored))
-            .ok_or_else(|| malformed(&self.path, format_args!("tensor {name} is missing")))
+            .ok_or(name)
     }
 }
 

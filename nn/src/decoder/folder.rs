@@ -7,6 +7,7 @@ use tensorjack::Result;
 use super::config::DecoderConfig;
 use super::config_json;
 use crate::Checkpoint;
+use crate::warning::warning;
 
 const HEAD: &str = "lm_head.weight";
 
@@ -35,7 +36,7 @@ pub(super) fn open(folder: &Path) -> Result<(DecoderConfig, Checkpoint)> {
         (None, head) => head.is_none(),
     };
     if config.tied == Some(true) && !tied {
-        tracing::warn!(
+        warning!(
             "tie_word_embeddings is set, but {} has an lm_head of its own, which is used",
             checkpoint.path().display()
         );

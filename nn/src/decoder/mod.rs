@@ -64,6 +64,7 @@ pub struct Decoder {
     lm_head: Option<Linear>,
     /// Where an adapter goes in that case.
     tied_head: Option<AdapterSlot>,
+    checkpoints_activations: bool,
 }
 impl_module!(Decoder {
     embed_tokens,
@@ -148,6 +149,7 @@ impl Decoder {
                 .then(|| Linear::new(&head, width, vocabulary, false))
                 .transpose()?,
             tied_head: tied.then(|| AdapterSlot::tied_head(head.path(), embedding.path())),
+            checkpoints_activations: false,
             config,
         })
     }
@@ -227,7 +229,10 @@ impl Decoder {
         }
         for (layer, &is_sliding) in self.layers.iter().zip(&self.config.sliding) {
             let rope = sliding.as_ref().filter(|_| is_sliding).or(full.as_ref());
-            x = layer.forward(&x, rope, cache)?;
+            x = match self.checkpoints_activations {
+                true => tensorjack_autodiff::checkpoint(&x, |x| layer.forward(x, rope, cache))?,
+                false => layer.forward(&x, rope, cache)?,
+            };
         }
         Ok(x)
     }
@@ -260,6 +265,11 @@ impl CausalLm for Decoder {
 
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
         Decoder::next_logits(self, ids, cache)
+    }
+
+    fn checkpoint_activations(&mut self) -> Result<()> {
+        self.checkpoints_activations = true;
+        Ok(())
     }
 }
 

@@ -5,45 +5,27 @@ use tensorjack::{Result, Tensor};
 use super::config::DecoderConfig;
 use super::family::Family;
 use crate::checkpoint::Arrangement;
-use crate::{Builder, LayerNorm, Linear, Module, RmsNorm};
+use crate::{Builder, Layer, LayerNorm, Linear, RmsNorm, impl_module};
 
 #[derive(Debug)]
-pub(super) enum Norm {
-    Rms(RmsNorm),
-    Layer(LayerNorm),
+pub(super) struct Norm {
+    layer: Box<dyn Layer>,
 }
+impl_module!(Norm { layer });
 
 impl Norm {
     pub(super) fn new(builder: &Builder, config: &DecoderConfig, width: usize) -> Result<Self> {
         let eps = config.norm_eps;
-        Ok(match config.family {
-            Family::Gpt2 => Self::Layer(LayerNorm::new(builder, width, eps)?),
-            gemma if gemma.is_gemma() => Self::Rms(RmsNorm::zero_centered(builder, width, eps)?),
-            _ => Self::Rms(RmsNorm::new(builder, width, eps)?),
-        })
+        let layer: Box<dyn Layer> = match config.family {
+            Family::Gpt2 => Box::new(LayerNorm::new(builder, width, eps)?),
+            gemma if gemma.is_gemma() => Box::new(RmsNorm::zero_centered(builder, width, eps)?),
+            _ => Box::new(RmsNorm::new(builder, width, eps)?),
+        };
+        Ok(Self { layer })
     }
 
     pub(super) fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::Rms(norm) => norm.forward(x),
-            Self::Layer(norm) => norm.forward(x),
-        }
-    }
-}
-
-impl Module for Norm {
-    fn children(&self) -> Vec<&dyn Module> {
-        match self {
-            Self::Rms(norm) => vec![norm],
-            Self::Layer(norm) => vec![norm],
-        }
-    }
-
-    fn children_mut(&mut self) -> Vec<&mut dyn Module> {
-        match self {
-            Self::Rms(norm) => vec![norm],
-            Self::Layer(norm) => vec![norm],
-        }
+        self.layer.forward(x)
     }
 }
 

@@ -1,22 +1,19 @@
 //! Dropout whose masks follow from a seed.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use tensorjack::{CoreError, DType, Result, Tensor};
 
-use crate::random::derive;
-use crate::{Builder, Module, impl_module};
+use super::layer::{impl_layer, run_layer};
+use crate::{Builder, Mode, impl_module};
 
-/// Zeroes a random share of its input and scales up the rest, once [`train_mode`] has turned it on.
-#[derive(Debug)]
+/// Zeroes a random share of its input and scales up the rest, once [`train_mode`](crate::train_mode) has turned it on.
+#[derive(Debug, Clone)]
 pub struct Dropout {
     path: String,
     probability: f64,
-    /// `None` while it is off.
-    seed: Option<u64>,
-    masks_drawn: AtomicU64,
+    mode: Mode,
 }
 impl_module!(Dropout {});
+impl_layer!(Dropout);
 
 impl Dropout {
     /// A layer that drops each element with a `probability` below 1. It starts turned off.
@@ -25,14 +22,13 @@ impl Dropout {
         Ok(Self {
             path: builder.path().into(),
             probability,
-            seed: None,
-            masks_drawn: AtomicU64::new(0),
+            mode: Mode::default(),
         })
     }
 
     /// Applies a new mask, or while turned off, gives `x` back.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.mask(x)?.observe(&self.path)
+        run_layer(&self.path, || self.mask(x))
     }
 
     pub(crate) fn check(probability: f64) -> Result<()> {
@@ -45,10 +41,9 @@ impl Dropout {
     }
 
     pub(crate) fn mask(&self, x: &Tensor) -> Result<Tensor> {
-        let Some(seed) = self.seed.filter(|_| self.probability > 0.0) else {
+        let Some(seed) = self.mode.next_seed().filter(|_| self.probability > 0.0) else {
             return Ok(x.clone());
         };
-        let seed = derive(seed, self.masks_drawn.fetch_add(1, Ordering::Relaxed));
         let dropped = Tensor::rand(x.shape(), seed, DType::F32, x.device())?.lt(self.probability)?;
         x.masked_fill(&dropped, 0)?.div(1.0 - self.probability)
     }
@@ -56,21 +51,8 @@ impl Dropout {
     pub(crate) fn probability(&self) -> f64 {
         self.probability
     }
-}
 
-/// Turns on every [`Dropout`] in `model`, with masks that depend only on `seed` and `step`.
-///
-/// Call it before each step, and a run resumed at any step draws the masks it would have drawn.
-pub fn train_mode(model: &mut impl Module, seed: u64, step: u64) {
-    for (index, layer) in (0..).zip(model.find_mut::<Dropout>()) {
-        layer.seed = Some(derive(derive(seed, step), index));
-        *layer.masks_drawn.get_mut() = 0;
-    }
-}
-
-/// Turns off every [`Dropout`] in `model`.
-pub fn eval_mode(model: &mut impl Module) {
-    for layer in model.find_mut::<Dropout>() {
-        layer.seed = None;
+    pub(super) fn mode_mut(&mut self) -> &mut Mode {
+        &mut self.mode
     }
 }

@@ -3,6 +3,7 @@
 use tensorjack::{DType, Result, Tensor};
 
 use super::AdapterSlot;
+use super::layer::{impl_layer, run_layer};
 use crate::{Builder, Init, Parameter, impl_module};
 
 /// A table of vectors, float or quantized, looked up by id.
@@ -14,6 +15,7 @@ pub struct Embedding {
     scale: Option<f64>,
 }
 impl_module!(Embedding { weight, slot });
+impl_layer!(Embedding);
 
 impl Embedding {
     /// A table with the parameter `weight`, of `[count, width]`.
@@ -33,12 +35,14 @@ impl Embedding {
 
     /// Maps ids of any shape to `[..., width]`, in the dtype of the builder's options.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let vectors = Tensor::embedding(&self.weight, ids, self.dtype)?;
-        let mut vectors = self.slot.adapt(ids, vectors)?;
-        if let Some(scale) = self.scale {
-            vectors = vectors.mul(scale)?;
-        }
-        vectors.observe(self.slot.path())
+        run_layer(self.slot.path(), || {
+            let vectors = Tensor::embedding(&self.weight, ids, self.dtype)?;
+            let vectors = self.slot.adapt(ids, vectors)?;
+            match self.scale {
+                Some(scale) => vectors.mul(scale),
+                None => Ok(vectors),
+            }
+        })
     }
 
     /// The table, for an output layer that is tied to it.

@@ -2,11 +2,12 @@
 
 use tensorjack::{Result, Tensor};
 
+use super::layer::{impl_layer, run_layer};
 use crate::settings::check_amount;
 use crate::{Builder, Init, Parameter, impl_module};
 
 /// `x / sqrt(mean(x²) + eps) * weight`.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct RmsNorm {
     path: String,
     weight: Parameter,
@@ -43,12 +44,12 @@ impl RmsNorm {
             weight if self.is_zero_centered => weight.add(1.0)?.cast(x.dtype())?,
             weight => weight.cast(x.dtype())?,
         };
-        x.rms_norm(Some(&weight), self.eps)?.observe(&self.path)
+        run_layer(&self.path, || x.rms_norm(Some(&weight), self.eps))
     }
 }
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias`.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct LayerNorm {
     path: String,
     weight: Parameter,
@@ -56,6 +57,7 @@ pub struct LayerNorm {
     eps: f64,
 }
 impl_module!(LayerNorm { weight, bias });
+impl_layer!(RmsNorm, LayerNorm);
 
 impl LayerNorm {
     /// A norm with the parameters `weight` and `bias`, of `[width]`.
@@ -71,9 +73,9 @@ impl LayerNorm {
 
     /// Normalizes `[..., width]`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let weight = self.weight.tensor()?.cast(x.dtype())?;
-        let bias = self.bias.tensor()?.cast(x.dtype())?;
-        x.layer_norm(Some(&weight), Some(&bias), self.eps)?
-            .observe(&self.path)
+        let (weight, bias) = (self.weight.like(x)?, self.bias.like(x)?);
+        run_layer(&self.path, || {
+            x.layer_norm(Some(&weight), Some(&bias), self.eps)
+        })
     }
 }

@@ -140,7 +140,7 @@ fn install(model: &mut impl Module, adapters: Vec<Lora>) {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Lora {
     /// The path of the layer that it adapts.
     path: String,
@@ -201,5 +201,9 @@ impl Adapter for Lora {
         let narrow = narrow.mul(self.alpha / self.rank as f64)?;
         output.add_assign(&narrow.linear(&self.up, None)?.cast(output.dtype())?)?;
         Ok(output)
+    }
+
+    fn try_clone(&self) -> Option<Box<dyn Adapter>> {
+        Some(Box::new(self.clone()))
     }
 }

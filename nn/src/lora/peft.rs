@@ -12,6 +12,7 @@ use super::peft_config::Config;
 use super::target::{Kind, Target};
 use super::{Lora, ends_in, install};
 use crate::checkpoint::Arrangement;
+use crate::warning::warning;
 use crate::{Builder, CausalLm, Checkpoint, Decoder, Module, ParameterValue, save_safetensors};
 
 const CONFIG: &str = "adapter_config.json";
@@ -143,7 +144,7 @@ pub fn load_lora(model: &mut impl Module, folder: impl AsRef<Path>) -> Result<()
     let checkpoint = Checkpoint::open(&weights_path)?;
     let note = |key| serde_json::from_str::<Value>(checkpoint.metadata().get(key)?).ok();
     if let Some(new) = note(NEW_SETTINGS).filter(|_| note(OLD_SETTINGS) == Some(settings)) {
-        tracing::warn!(
+        warning!(
             "{} is that of an earlier adapter, since a save was cut short; using the settings in {WEIGHTS}",
             config_path.display()
         );

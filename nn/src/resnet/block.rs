@@ -4,7 +4,7 @@ use tensorjack::{ConvOptions, Result, Tensor};
 
 use super::ResNetConfig;
 use crate::settings::Activation;
-use crate::{Builder, Conv2d, Init, Parameter, impl_module};
+use crate::{BatchNorm, Builder, Conv2d, impl_module};
 
 #[derive(Debug)]
 pub(super) struct Block {
@@ -106,10 +106,15 @@ impl ConvLayer {
             .with_stride([stride; 2])
             .with_padding([kernel / 2; 2]);
         let shape = [outputs, inputs, kernel, kernel];
+        let convolution = Conv2d::new(&builder.child("convolution"), shape, false, options)?;
+        // PyTorch's defaults, which a ResNet's configuration has no way to change.
+        let mut normalization =
+            BatchNorm::new(&builder.child("normalization"), outputs, 1e-5, 0.1)?;
+        normalization.set_fixed_statistics(true);
         Ok(Self {
             path: builder.path().into(),
-            convolution: Conv2d::new(&builder.child("convolution"), shape, false, options)?,
-            normalization: BatchNorm::new(&builder.child("normalization"), outputs)?,
+            convolution,
+            normalization,
             activation: activation.map(|kind| (kind, builder.child("activation").path().into())),
         })
     }
@@ -120,43 +125,5 @@ impl ConvLayer {
             x = activation.apply(&x)?.observe(path)?;
         }
         x.observe(&self.path)
-    }
-}
-
-#[derive(Debug)]
-struct BatchNorm {
-    path: String,
-    weight: Parameter,
-    bias: Parameter,
-    mean: Parameter,
-    variance: Parameter,
-}
-impl_module!(BatchNorm {
-    weight,
-    bias,
-    mean,
-    variance
-});
-
-impl BatchNorm {
-    /// PyTorch's default, which a ResNet's configuration has no way to change.
-    const EPS: f64 = 1e-5;
-
-    fn new(builder: &Builder, channels: usize) -> Result<Self> {
-        let parameter = |name, value| builder.parameter(name, [channels], Init::Constant(value));
-        Ok(Self {
-            path: builder.path().into(),
-            weight: parameter("weight", 1.0)?,
-            bias: parameter("bias", 0.0)?,
-            mean: parameter("running_mean", 0.0)?.into_statistic(),
-            variance: parameter("running_var", 1.0)?.into_statistic(),
-        })
-    }
-
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (mean, variance) = (self.mean.tensor()?, self.variance.tensor()?);
-        let (weight, bias) = (self.weight.tensor()?, self.bias.tensor()?);
-        x.batch_norm(mean, variance, weight, bias, Self::EPS)?
-            .observe(&self.path)
     }
 }

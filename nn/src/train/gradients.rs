@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tensorjack::{CoreError, DType, Result, Tensor};
-use tensorjack_autodiff::{backward, named_variable};
+use tensorjack_autodiff::{Graph, backward, named_variable, vjp};
 
 use crate::{Module, Parameter};
 
@@ -11,6 +11,7 @@ use crate::{Module, Parameter};
 #[derive(Debug, Clone, Default)]
 pub struct Gradients {
     by_name: BTreeMap<String, Tensor>,
+    allows_unused: bool,
 }
 
 impl Gradients {
@@ -19,10 +20,20 @@ impl Gradients {
         Self::default()
     }
 
+    /// As [`new`](Self::new), for a model that may skip a branch. A parameter that the loss does not
+    /// reach then has no gradient, and an optimizer leaves it and its state alone.
+    pub fn allowing_unused() -> Self {
+        Self {
+            allows_unused: true,
+            ..Self::new()
+        }
+    }
+
     /// Computes `loss` on `model`, and adds its gradients to these. Gives the loss.
     ///
     /// Parameters are tracked only during this call, so any other use of the model costs nothing
-    /// extra. One that is not frozen and that the loss does not reach is an error.
+    /// extra. One that is not frozen and that the loss does not reach is an error, unless that is
+    /// [allowed](Self::allowing_unused).
     pub fn accumulate<M: Module>(
         &mut self,
         model: &mut M,
@@ -49,10 +60,16 @@ impl Gradients {
         assign(model, originals)?;
         let loss = loss?;
 
-        for (name, gradient) in names
-            .into_iter()
-            .zip(backward(&loss, &variables.iter().collect::<Vec<_>>())?)
-        {
+        let variables: Vec<_> = variables.iter().collect();
+        let gradients = match self.allows_unused && loss.numel() == 1 {
+            true => vjp(&[(&loss, &loss.full_like(1)?)], &variables, Graph::Free)?,
+            false => backward(&loss, &variables)?.into_iter().map(Some).collect(),
+        };
+        for (name, gradient) in names.into_iter().zip(gradients) {
+            // A capture on an input would go on into the parameters, and never end.
+            let Some(gradient) = gradient.map(|it| it.without_interceptors()) else {
+                continue;
+            };
             match self.by_name.get_mut(&name) {
                 Some(sum) => sum.add_assign(&gradient)?,
                 None => drop(self.by_name.insert(name, gradient)),
@@ -64,6 +81,30 @@ impl Gradients {
     /// The gradient of the parameter with this full name.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name)
+    }
+
+    /// Sets a gradient, and gives the one before.
+    pub fn insert(&mut self, name: impl Into<String>, gradient: Tensor) -> Option<Tensor> {
+        self.by_name
+            .insert(name.into(), gradient.without_interceptors())
+    }
+
+    /// Takes a gradient out, so that a step leaves its parameter alone.
+    pub fn remove(&mut self, name: &str) -> Option<Tensor> {
+        self.by_name.remove(name)
+    }
+
+    /// Those of one part of the model, to step it alone.
+    #[must_use]
+    pub fn of(&self, part: &dyn Module) -> Self {
+        let names: BTreeSet<_> = part.parameters().into_iter().map(Parameter::name).collect();
+        self.filter(|name| names.contains(name))
+    }
+
+    pub(super) fn filter(&self, keep: impl Fn(&str) -> bool) -> Self {
+        let mut kept = self.clone();
+        kept.by_name.retain(|name, _| keep(name));
+        kept
     }
 
     /// Every name and gradient, in the order of the names.
@@ -90,6 +131,16 @@ impl Gradients {
                 "the largest norm must be above 0, got {max_norm}"
             )));
         }
+        let norm = self.norm()?;
+        let factor = max_norm / (norm + 1e-6);
+        if norm.is_finite() && factor < 1.0 {
+            self.scale(factor)?;
+        }
+        Ok(norm)
+    }
+
+    /// Their joint Euclidean norm. Waits for the device.
+    pub fn norm(&self) -> Result<f64> {
         let Some(device) = self.by_name.values().next().map(Tensor::device) else {
             return Ok(0.0);
         };
@@ -100,12 +151,7 @@ impl Gradients {
                 .to_device(device)
         });
         let squares = Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.to_vec::<f32>()?;
-        let norm = squares.into_iter().map(f64::from).sum::<f64>().sqrt();
-        let factor = max_norm / (norm + 1e-6);
-        if norm.is_finite() && factor < 1.0 {
-            self.scale(factor)?;
-        }
-        Ok(norm)
+        Ok(squares.into_iter().map(f64::from).sum::<f64>().sqrt())
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod batcher;
 mod gradients;
+mod loss_scale;
 mod optimizer;
 mod schedule;
 
 pub use batcher::Batcher;
 pub use gradients::Gradients;
-pub use optimizer::{AdamW, Optimizer, Sgd};
-pub use schedule::Schedule;
+pub use loss_scale::LossScale;
+pub use optimizer::{Adafactor, Adagrad, Adam, AdamW, Groups, Lion, Muon, Optimizer, RmsProp, Sgd};
+pub use schedule::{Plateau, Schedule};

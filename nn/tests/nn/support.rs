@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
-use tensorjack::{Device, Result, Tensor};
+use tensorjack::{DType, Device, Result, Tensor};
 use tensorjack_nn::{Checkpoint, Llama, WeightOptions};
 
 #[derive(Deserialize)]
@@ -29,6 +29,19 @@ pub fn device() -> Device {
 
 pub fn tiny_llama() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/nn/data/tiny-llama")
+}
+
+/// What `data/make_layers.py` records from PyTorch.
+pub fn pytorchs_record() -> Checkpoint {
+    Checkpoint::open(tiny_llama().with_file_name("layers.safetensors")).unwrap()
+}
+
+pub fn recorded(name: &str) -> Tensor {
+    pytorchs_record().tensor(name, &device()).unwrap()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.cast(DType::F32).unwrap().to_vec().unwrap()
 }
 
 pub fn expected() -> Expected {

@@ -11,10 +11,6 @@ fn weight(values: &[f32], dtype: DType) -> Parameter {
     Parameter::new("w", tensor.cast(dtype).unwrap())
 }
 
-fn values(tensor: &Tensor) -> Vec<f32> {
-    tensor.cast(DType::F32).unwrap().to_vec().unwrap()
-}
-
 /// Clipped steps on the sum of cubes.
 fn descend(
     w: &mut Parameter,

@@ -8,6 +8,7 @@ use crate::decoder::family::Family::*;
 use crate::decoder::rope::{Rope, Scaling};
 use crate::gguf::{Metadata, Value};
 use crate::settings::Activation;
+use crate::warning::warning;
 
 type Settings = Vec<(&'static str, Value)>;
 
@@ -224,7 +225,7 @@ fn describe_window(config: &DecoderConfig, settings: &mut Settings) {
         settings.push(("attention.sliding_window_pattern", Value::Array(flags)));
     }
     if !family.is_gemma() {
-        tracing::warn!(
+        warning!(
             "llama.cpp ignores the sliding window of a {}, so it will differ from this model past {window} tokens",
             architecture(family)
         );

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tensorjack::{CoreError, Result, Tensor};
 
+use super::rule::Rule;
 use crate::train::gradients::trainable;
 use crate::{Gradients, Module};
 
@@ -20,22 +21,25 @@ struct Memory {
 }
 
 impl Memories {
-    /// Calls `rule` with each wide weight, its gradient, its buffers, and its steps with this one.
     pub(super) fn update(
         &mut self,
         model: &mut dyn Module,
         gradients: &Gradients,
-        buffers: &[&str],
-        rule: impl Fn(&mut Tensor, &Tensor, &mut [Tensor], u32) -> Result<()>,
+        rule: &impl Rule,
+        rate: f64,
     ) -> Result<()> {
-        self.check_fit(model, gradients)?;
+        self.check_fit(model, gradients, rule)?;
+        let buffers = rule.buffers();
         for parameter in trainable(model) {
             let Some(gradient) = gradients.get(parameter.name()) else {
                 continue;
             };
             let memory = self.0.entry(parameter.name().into()).or_default();
             while memory.buffers.len() < buffers.len() {
-                memory.buffers.push(gradient.zeros_like()?);
+                let shape = rule.buffer_shape(memory.buffers.len(), gradient.shape());
+                memory
+                    .buffers
+                    .push(Tensor::zeros(shape, gradient.dtype(), gradient.device())?);
             }
             // The model may have moved since the last step.
             for tensor in memory.buffers.iter_mut().chain(&mut memory.master) {
@@ -48,7 +52,7 @@ impl Memories {
             );
             let dtype = weight.dtype();
             if dtype == dtype.accumulator() {
-                rule(weight, gradient, used, memory.steps)?;
+                rule.apply(weight, gradient, used, memory.steps, rate)?;
                 continue;
             }
             let mut master = weight.cast(dtype.accumulator())?;
@@ -56,7 +60,7 @@ impl Memories {
                 // Where the weight has been assigned since, the master is out of date.
                 master = kept.cast(dtype)?.eq(&*weight)?.where_cond(&kept, &master)?;
             }
-            rule(&mut master, gradient, used, memory.steps)?;
+            rule.apply(&mut master, gradient, used, memory.steps, rate)?;
             *weight = master.cast(dtype)?;
             memory.master = Some(master);
         }
@@ -64,7 +68,7 @@ impl Memories {
     }
 
     /// Checks everything first, so that a mistake leaves no model half updated.
-    fn check_fit(&self, model: &dyn Module, gradients: &Gradients) -> Result<()> {
+    fn check_fit(&self, model: &dyn Module, gradients: &Gradients, rule: &impl Rule) -> Result<()> {
         let parameters: BTreeMap<_, _> = model
             .parameters()
             .into_iter()
@@ -77,15 +81,20 @@ impl Memories {
                 ))
             };
             let weight = parameters.get(name).ok_or_else(unknown)?.tensor()?;
-            let remembered = self
-                .0
-                .get(name)
+            rule.check_shape(name, weight.shape())?;
+            let memory = self.0.get(name);
+            let buffers = memory.iter().flat_map(|it| it.buffers.iter().enumerate());
+            let whole = memory
+                .and_then(|it| it.master.as_ref())
                 .into_iter()
-                .flat_map(|memory| memory.buffers.iter().chain(&memory.master));
-            let fits = |other: &Tensor| {
-                other.shape() == weight.shape() && other.dtype() == weight.dtype().accumulator()
-            };
-            if let Some(other) = remembered.chain([gradient]).find(|other| !fits(other)) {
+                .chain([gradient]);
+            let mut expected = buffers
+                .map(|(index, it)| (it, rule.buffer_shape(index, weight.shape())))
+                .chain(whole.map(|it| (it, weight.shape().to_vec())));
+            let dtype = weight.dtype().accumulator();
+            if let Some((other, _)) =
+                expected.find(|(it, shape)| it.shape() != shape || it.dtype() != dtype)
+            {
                 return Err(CoreError::dim_mismatch(format!(
                     "{name} is {weight:?}, and its gradient or optimizer state is {other:?}"
                 )));

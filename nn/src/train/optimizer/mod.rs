@@ -1,7 +1,14 @@
 //! Optimizers, with PyTorch's arithmetic.
 
-mod adamw;
+mod adafactor;
+mod adagrad;
+mod adam;
+mod groups;
+mod lion;
 mod memory;
+mod muon;
+mod rmsprop;
+mod rule;
 mod sgd;
 
 use std::collections::BTreeMap;
@@ -9,12 +16,18 @@ use std::collections::BTreeMap;
 use tensorjack::{Result, Tensor};
 
 use crate::{Gradients, Module};
-pub use adamw::AdamW;
+pub use adafactor::Adafactor;
+pub use adagrad::Adagrad;
+pub use adam::{Adam, AdamW};
+pub use groups::Groups;
+pub use lion::Lion;
+pub use muon::Muon;
+pub use rmsprop::RmsProp;
 pub use sgd::Sgd;
 
 /// Moves parameters against their gradients.
 ///
-/// [`Sgd`] and [`AdamW`] update a half-precision parameter through a master copy in `f32`, so that
+/// Those here update a half-precision parameter through a master copy in `f32`, so that
 /// steps below its precision still add up.
 pub trait Optimizer {
     /// Updates each parameter that has a gradient and is not frozen, in place where it can.

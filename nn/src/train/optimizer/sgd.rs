@@ -1,20 +1,31 @@
 //! Stochastic gradient descent.
 
-use std::collections::BTreeMap;
-
 use tensorjack::{Result, Tensor, ValidatableConfig};
 
 use super::memory::Memories;
+use super::rule::{Rule, impl_optimizer, penalized};
 use crate::settings::check_amount;
-use crate::{Gradients, Module, Optimizer};
 
 /// Stochastic gradient descent.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 #[must_use]
 pub struct Sgd {
     momentum: f64,
+    nesterov: bool,
     weight_decay: f64,
     memories: Memories,
+}
+impl_optimizer!(Sgd);
+
+impl Default for Sgd {
+    fn default() -> Self {
+        Self {
+            momentum: 0.0,
+            nesterov: false,
+            weight_decay: 0.0,
+            memories: Memories::default(),
+        }
+    }
 }
 
 impl Sgd {
@@ -28,19 +39,16 @@ impl Sgd {
         Self { momentum, ..self }
     }
 
+    /// Whether a step looks ahead along the momentum, as Nesterov's does.
+    pub fn with_nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
+    }
+
     /// The multiple of each weight that is added to its gradient.
     pub fn with_weight_decay(self, weight_decay: f64) -> Self {
         Self {
             weight_decay,
             ..self
-        }
-    }
-
-    fn buffers(&self) -> &'static [&'static str] {
-        if self.momentum == 0.0 {
-            &[]
-        } else {
-            &["momentum_buffer"]
         }
     }
 }
@@ -52,39 +60,32 @@ impl ValidatableConfig for Sgd {
     }
 }
 
-impl Optimizer for Sgd {
-    fn step(
-        &mut self,
-        model: &mut dyn Module,
-        gradients: &Gradients,
-        learning_rate: f64,
+impl Rule for Sgd {
+    fn buffers(&self) -> &'static [&'static str] {
+        if self.momentum == 0.0 {
+            &[]
+        } else {
+            &["momentum_buffer"]
+        }
+    }
+
+    fn apply(
+        &self,
+        weight: &mut Tensor,
+        gradient: &Tensor,
+        buffers: &mut [Tensor],
+        _: u32,
+        rate: f64,
     ) -> Result<()> {
-        self.validate()?;
-        check_amount("the learning rate", learning_rate)?;
-        self.memories.update(
-            model,
-            gradients,
-            self.buffers(),
-            |weight, gradient, buffers, _| {
-                let mut direction = gradient.clone();
-                if self.weight_decay != 0.0 {
-                    direction.add_assign(&weight.mul(self.weight_decay)?)?;
-                }
-                if let [velocity] = buffers {
-                    velocity.mul_assign(self.momentum)?;
-                    velocity.add_assign(&direction)?;
-                    direction = velocity.clone();
-                }
-                weight.sub_assign(&direction.mul(learning_rate)?)
-            },
-        )
-    }
-
-    fn state(&self) -> Result<BTreeMap<String, Tensor>> {
-        self.memories.to_tensors(self.buffers())
-    }
-
-    fn load_state(&mut self, state: BTreeMap<String, Tensor>) -> Result<()> {
-        Memories::from_tensors(state, self.buffers()).map(|memories| self.memories = memories)
+        let mut direction = penalized(gradient, weight, self.weight_decay)?;
+        if let [velocity] = buffers {
+            velocity.mul_assign(self.momentum)?;
+            velocity.add_assign(&direction)?;
+            direction = match self.nesterov {
+                true => direction.add(&velocity.mul(self.momentum)?)?,
+                false => velocity.clone(),
+            };
+        }
+        weight.sub_assign(&direction.mul(rate)?)
     }
 }
