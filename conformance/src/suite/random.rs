@@ -150,9 +150,9 @@ mod tests {
 
     #[test]
     fn a_made_up_model_makes_only_valid_calls() {
-        let drawn = (0..1000).filter_map(|it| of_a_model(&mut Rng::from_name(&it.to_string())));
+        let drawn = (0..20_000).filter_map(|it| of_a_model(&mut Rng::from_name(&it.to_string())));
         let sampling: Vec<_> = drawn.filter(|it| it.0 == "topk").collect();
-        assert!(sampling.len() > 5);
+        assert!(sampling.len() > 5, "{}", sampling.len());
         for (op, dtype, _, form) in sampling {
             assert!(form.is_accepted(op, dtype));
         }
