@@ -100,7 +100,9 @@ impl Interceptor for Recorder {
                 let kind = rule.map_or(Kind::Opaque, |rule| Kind::Op(Mutex::new(Some(rule))));
                 Node::new(op.name(), kind, operands.clone(), &results)
             };
-            match Segment::open_on(&results[0]).filter(|_| rule.is_some()) {
+            // A segment that sees ops before this does is not yet on the results.
+            let segment = inputs.iter().find_map(Segment::open_on);
+            match segment.filter(|_| rule.is_some()) {
                 Some(segment) => segment.defer(op, &inputs, &operands, &results[0], node),
                 None => node(rule),
             }

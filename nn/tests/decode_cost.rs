@@ -100,7 +100,11 @@ fn steps_copy_and_hold_no_more_than_they_need() -> Result<()> {
     })?;
 
     // Checkpointing keeps a layer's input, where a plain step keeps many times that.
-    let mut deep = build(r#""attention_bias": true"#)?;
+    let config = LlamaConfig::from_json(&format!(
+        "{{{}}}",
+        sizes.replace("layers\": 2", "layers\": 4")
+    ))?;
+    let mut deep = Llama::new(config, &Builder::seeded(0, model.device()))?;
     LoraConfig::new(2)
         .with_targets(["q_proj", "v_proj"])
         .with_dropout(0.1)
