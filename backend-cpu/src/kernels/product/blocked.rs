@@ -23,7 +23,7 @@ pub(super) const FEW_ROWS: usize = 3;
 /// Multiplications that are worth handing to another thread.
 const TASK_WORK: usize = 32 << 10;
 /// Terms that one running sum takes in the kernels for few rows.
-const TERMS: usize = 4096;
+pub(super) const TERMS: usize = 4096;
 
 /// The right matrices of a batch, each `[depth, columns]`, read a line at a time.
 pub(crate) trait Right: Sync {

@@ -4,6 +4,7 @@ pub(crate) mod blocked;
 pub(crate) mod dot;
 pub(crate) mod tile;
 
+mod batched;
 mod conv;
 mod exact;
 mod formats;
@@ -258,8 +259,14 @@ pub(crate) fn linear(cpu: &Cpu, inputs: &[Operand], output: &Spec) -> Result<Buf
         #[cfg(not(target_arch = "x86_64"))]
         let done = false;
         if !done {
-            let weight = Matrices::new(cpu, &inputs[1])?.transposed();
-            Flat::new(cpu, &inputs[0])?.multiply(cpu, &weight, out)?;
+            let (x, weight) = (Flat::new(cpu, &inputs[0])?, Matrices::new(cpu, &inputs[1])?);
+            if batched::BATCHES.contains(&x.rows) && weight.has_dense_rows() {
+                x.with_rows(out.len() / x.rows, |sizes, x| {
+                    batched::linear(sizes, x, &weight, out)
+                })?;
+            } else {
+                x.multiply(cpu, &weight.transposed(), out)?;
+            }
         }
         inputs
             .get(2)
