@@ -59,10 +59,13 @@ pub fn map(x: &Array, function: impl Fn(f64, Precision) -> (f64, f64)) -> Estima
     Estimate::new(x.dtype, &x.shape, pairs)
 }
 
+/// Rounding the argument of an exponential costs this many units in the result.
+pub fn amplified(exponent: f64) -> f64 {
+    2.0 * exponent.clamp(0.0, 1000.0)
+}
+
 fn float_unary(op: Unary, x: f64, precision: Precision) -> (f64, f64) {
     let ulps = |y: f64, count: f64| (y, precision.ulps(count, y));
-    // Rounding the argument of an exponential costs this many units in the result.
-    let amplified = |exponent: f64| 2.0 * exponent.clamp(0.0, 1000.0);
     match op {
         Unary::Neg => (-x, 0.0),
         Unary::Abs => (x.abs(), 0.0),

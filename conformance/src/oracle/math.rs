@@ -2,7 +2,7 @@
 
 use super::arguments::{broadcast_shape, unknown};
 use super::bound::{Estimate, Precision};
-use super::elementwise::{map, select};
+use super::elementwise::{amplified, map, select};
 use crate::array::Array;
 use crate::case::call::math::{Call, Function};
 use crate::number::{FloatFormat, Number};
@@ -75,8 +75,6 @@ fn joint(args: &[&Array], element: impl Fn(&[f64], Precision) -> (f64, f64)) -> 
 fn plain(function: Function, x: f64, precision: Precision) -> (f64, f64) {
     let ulps = |y: f64, count: f64| (y, precision.ulps(count, y));
     let logarithm = |y: f64| (y, precision.ulps(16.0, y.abs().max(1.0)));
-    // Rounding the argument of an exponential costs this many units in the result.
-    let amplified = |exponent: f64| 2.0 * exponent.clamp(0.0, 1000.0);
     let softplus = |x: f64| (if x > 0.0 { x } else { 0.0 }) + libm::log1p(libm::exp(-x.abs()));
     let gate = (x + 3.0).clamp(0.0, 6.0) / 6.0;
     match function {

@@ -105,6 +105,18 @@ impl<'a> Lanes<'a> {
         Array::new(dtype, &self.x.shape, values)
     }
 
+    /// The running combination of each lane's integers.
+    fn scan_wrapping(&self, identity: i64, combine: fn(i64, i64) -> i64) -> Estimate {
+        let running = |total: &mut i64, value: &Number| {
+            *total = combine(*total, value.int());
+            Some(Number::Int(wrap(*total, self.x.dtype)))
+        };
+        self.map_exact(self.x.dtype, |lane| {
+            lane.iter().scan(identity, running).collect()
+        })
+        .into()
+    }
+
     /// Replaces each lane with as many values and bounds.
     pub fn map(&self, map: impl Fn(&[f64]) -> Vec<(f64, f64)>) -> Estimate {
         let pairs = self.put_back(self.floats().map(|lane| map(&lane)), (0.0, 0.0));
@@ -236,13 +248,7 @@ pub fn arg_extreme(x: &Array, dim: Option<isize>, keepdim: bool, side: Ordering)
 pub fn cumsum(x: &Array, dim: isize) -> Estimate {
     let lanes = Lanes::new(x, &[dim], false);
     if !x.is_float() {
-        let running = |sum: &mut i64, value: &Number| {
-            *sum = sum.wrapping_add(value.int());
-            Some(Number::Int(wrap(*sum, x.dtype)))
-        };
-        return lanes
-            .map_exact(x.dtype, |lane| lane.iter().scan(0, running).collect())
-            .into();
+        return lanes.scan_wrapping(0, i64::wrapping_add);
     }
     let running = |sum: &mut Sum, &value: &f64| {
         sum.add(value);
@@ -254,13 +260,7 @@ pub fn cumsum(x: &Array, dim: isize) -> Estimate {
 fn cumprod(x: &Array, dim: isize) -> Estimate {
     let lanes = Lanes::new(x, &[dim], false);
     if !x.is_float() {
-        let running = |product: &mut i64, value: &Number| {
-            *product = product.wrapping_mul(value.int());
-            Some(Number::Int(wrap(*product, x.dtype)))
-        };
-        return lanes
-            .map_exact(x.dtype, |lane| lane.iter().scan(1, running).collect())
-            .into();
+        return lanes.scan_wrapping(1, i64::wrapping_mul);
     }
     let running = |product: &mut f64, (before, value): (usize, &f64)| {
         *product *= value;

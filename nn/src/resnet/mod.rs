@@ -53,7 +53,7 @@ impl ResNet {
         }
         let builder = Builder::from_checkpoint(checkpoint, device);
         let model = Self::new(config, &builder)?;
-        builder.report_unused(|name| name.ends_with(".num_batches_tracked"));
+        builder.report_unused(|_| false);
         Ok(model)
     }
 
