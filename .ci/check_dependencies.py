@@ -20,7 +20,10 @@ MAY_DEPEND_ON = {
     "tensorjack-autodiff": {"tensorjack"},
     "tensorjack-derive": set(),
     "tensorjack-nn": BELOW_NN,
-    "tensorjack-text": BELOW_NN | {"tensorjack-nn"},
+    "tensorjack-graph": BELOW_NN | {"tensorjack-nn"},
+    "tensorjack-onnx": BELOW_NN | {"tensorjack-nn", "tensorjack-graph"},
+    "tensorjack-train": BELOW_NN | {"tensorjack-nn"},
+    "tensorjack-text": BELOW_NN | {"tensorjack-nn", "tensorjack-train"},
 }
 BACKENDS = {"tensorjack-cpu", "tensorjack-cubecl", "tensorjack-wgpu", "tensorjack-cuda"}
 

@@ -6,6 +6,7 @@ use tensorjack::{CoreError, Result, Tensor};
 
 use crate::graph::{Backward, Edge, Graph, Kind, Node};
 use crate::record::{edge_of, is_tracked, tracked, untracked};
+use crate::sums::Gradient;
 use crate::walk::refusal;
 
 /// Runs `forward` as one op called `name`, with a gradient of your own.
@@ -102,6 +103,9 @@ fn checked(
             let node = Node::new(&name, Kind::Opaque, sources, std::slice::from_ref(gradient));
             tracked(gradient, Edge { node, output: 0 })
         };
-        Ok(gradients.iter().map(|it| it.as_ref().map(settle)).collect())
+        Ok(gradients
+            .iter()
+            .map(|it| it.as_ref().map(settle).map(Gradient::Whole))
+            .collect())
     })
 }

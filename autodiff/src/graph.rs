@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tensorjack::{Result, Spec, Tensor};
 
 use crate::record::tracked;
+use crate::sums::Gradient;
 
 /// Maps the gradients of an op's results to those of the operands that are wanted.
 ///
-/// Gradients of half types travel as `f32`. One may be given back in any float dtype, and in any
-/// shape that its operand broadcasts to.
+/// Gradients of half types travel as `f32`.
 pub(crate) type Backward = Arc<
-    dyn Fn(Vec<Option<Tensor>>, &[bool], Pass<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync,
+    dyn Fn(Vec<Option<Tensor>>, &[bool], Pass<'_>) -> Result<Vec<Option<Gradient>>> + Send + Sync,
 >;
 
 /// What a backward pass does to the graph that it goes through.

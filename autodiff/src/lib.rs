@@ -26,6 +26,7 @@ mod differentiate;
 mod graph;
 mod record;
 mod rules;
+mod sums;
 mod walk;
 
 pub use check::GradientCheck;

@@ -7,6 +7,7 @@ use tensorjack::{CoreError, Result, Spec, Tensor};
 
 use crate::graph::{Edge, Graph, Kind, Node, Pass};
 use crate::record::edge_of;
+use crate::sums::{Gradient, Sum};
 
 pub(crate) fn refusal(message: impl Into<String>) -> CoreError {
     CoreError::invalid_argument("grad", message)
@@ -117,7 +118,7 @@ impl<'a> Plan<'a> {
         let mut sums = Sums::default();
         for (root, seed) in self.roots.iter().zip(seeds) {
             if let Some(root) = root {
-                sums.add(root, seed)?;
+                sums.add(root, Gradient::Whole(seed))?;
             }
         }
         for &node in self.steps.iter().rev() {
@@ -129,18 +130,22 @@ impl<'a> Plan<'a> {
             })?;
             let arriving = (0..node.outputs.len()).map(|output| {
                 let key = (Arc::as_ptr(node), output);
-                if kept.contains(&key) {
-                    sums.0.get(&key).cloned()
-                } else {
-                    sums.0.remove(&key)
+                let total = sums.total(key, &node.outputs[output]);
+                if !kept.contains(&key) {
+                    sums.0.remove(&key);
                 }
+                total
             });
             let is_wanted = |edge: &Option<Edge>| {
                 edge.as_ref()
                     .is_some_and(|edge| self.wanted.contains(&key(edge)))
             };
             let wanted: Vec<_> = node.operands.iter().map(is_wanted).collect();
-            let gradients = rule(arriving.collect(), &wanted, Pass::new(node, graph))?;
+            let gradients = rule(
+                arriving.collect::<Result<_>>()?,
+                &wanted,
+                Pass::new(node, graph),
+            )?;
             drop(rule);
             for (position, gradient) in gradients
                 .into_iter()
@@ -156,11 +161,10 @@ impl<'a> Plan<'a> {
                 sums.add(edge, gradient)?;
             }
         }
-        Ok(self
-            .inputs
-            .iter()
-            .map(|&edge| sums.0.get(&key(edge)).cloned())
-            .collect())
+        let inputs = self.inputs.iter();
+        inputs
+            .map(|&edge| sums.total(key(edge), edge.spec()))
+            .collect()
     }
 }
 
@@ -192,29 +196,17 @@ fn operands_first<'a>(
 
 /// The gradient that has arrived at each result so far.
 #[derive(Default)]
-struct Sums(HashMap<Key, Tensor>);
+struct Sums(HashMap<Key, Sum>);
 
 impl Sums {
-    fn add(&mut self, edge: &Edge, gradient: Tensor) -> Result<()> {
-        let gradient = fit(gradient, edge.spec())?;
-        match self.0.get_mut(&key(edge)) {
-            Some(sum) => sum.add_assign(&gradient)?,
-            None => drop(self.0.insert(key(edge), gradient)),
-        }
-        Ok(())
+    fn add(&mut self, edge: &Edge, gradient: Gradient) -> Result<()> {
+        self.0
+            .entry(key(edge))
+            .or_default()
+            .add(gradient, edge.spec())
     }
-}
 
-/// Sums a gradient over the dims that its tensor was broadcast along, in the accumulator dtype.
-fn fit(gradient: Tensor, spec: &Spec) -> Result<Tensor> {
-    let (gradient, shape) = (gradient.cast(spec.dtype().accumulator())?, spec.shape());
-    if gradient.shape() == shape {
-        return Ok(gradient);
+    fn total(&mut self, key: Key, spec: &Spec) -> Result<Option<Tensor>> {
+        self.0.get_mut(&key).map_or(Ok(None), |sum| sum.total(spec))
     }
-    let added = gradient.rank() - shape.len();
-    let spread = (0..gradient.rank())
-        .filter(|&dim| dim < added || shape[dim - added] != gradient.shape()[dim]);
-    gradient
-        .sum(spread.collect::<Vec<_>>(), true)?
-        .reshape(shape)
 }

@@ -107,9 +107,9 @@ impl Backend for Cpu {
         outputs: &[Spec],
     ) -> Result<Vec<Buffer>> {
         self.meter.count_launch();
-        let result = composites::select(op, inputs, |x, kernel| kernel(self, x, &outputs[0]));
+        let result = composites::select(op, inputs, |x, kernel| kernel(self, x, outputs));
         let missing = || CoreError::not_implemented(format!("a CPU kernel for {}", op.name()));
-        Ok(vec![result.ok_or_else(missing)??])
+        result.ok_or_else(missing)?
     }
 
     fn meter(&self) -> Option<Arc<Meter>> {

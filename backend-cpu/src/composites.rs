@@ -1,16 +1,24 @@
 //! The composite ops that have kernels of their own.
 
+use std::cell::Cell;
+
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::{
-    CopyOp, ElementwiseOp, IndexOp, Op, ProductOp, QuantizedOp, ReductionOp, TransformerOp,
-    VisionOp,
+    BackwardOp, CopyOp, ElementwiseOp, IndexOp, Op, ProductOp, QuantizedOp, ReductionOp,
+    ResampleOp, SignalOp, TransformerOp, VisionOp,
 };
 use tensorjack::{DType, Result, Spec};
 
 use crate::cpu::Cpu;
-use crate::kernels::{attention, copy, elementwise, index, pool, product, reduce, rows};
+use crate::kernels::pool::Windows;
+use crate::kernels::product::conv::{self, Slide};
+use crate::kernels::{
+    attention, copy, elementwise, fourier, index, interpolate, norm, pool, product, reduce, rows,
+};
 
-type Kernel<'a> = &'a dyn Fn(&Cpu, &mut [Operand], &Spec) -> Result<Buffer>;
+type Kernel<'a> = &'a dyn Fn(&Cpu, &mut [Operand], &[Spec]) -> Result<Vec<Buffer>>;
+/// The kernel of an op with one result.
+type Single<'a> = &'a dyn Fn(&Cpu, &mut [Operand], &Spec) -> Result<Buffer>;
 
 /// Hands `then` the kernel for a call, if there is one. It is lent, not boxed, since a small op takes
 /// little longer than an allocation.
@@ -27,7 +35,16 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         .rposition(|&size| size != 1)
         .unwrap_or(0);
     let reads = |format| product::unpacker(format).is_some();
-    let run = |kernel: Kernel<'_>| Some(then(inputs, kernel));
+    let second = |dim: usize| inputs.as_ref()[1].shape()[dim];
+    let has_filters = match *op {
+        Op::Vision(VisionOp::ConvTranspose2d { .. }) => second(1) >= conv::LEAST_FILTERS,
+        Op::Vision(VisionOp::Conv3d { groups, .. }) => second(0) / groups >= conv::LEAST_FILTERS,
+        _ => false,
+    };
+    let has_short_planes = first.shape().iter().skip(2).product::<usize>() < u32::MAX as usize;
+    let call = Cell::new(Some((inputs, then)));
+    let run_all = |kernel: Kernel<'_>| call.take().map(|(inputs, then)| then(inputs, kernel));
+    let run = |kernel: Single<'_>| run_all(&|cpu, x, out| Ok(vec![kernel(cpu, x, &out[0])?]));
     match *op {
         Op::Copy(CopyOp::Cat { dim }) => run(&|cpu, x, out| copy::cat(cpu, x, dim, out)),
         Op::Index(IndexOp::IndexSelect { dim }) => {
@@ -76,10 +93,10 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         }
         Op::Transformer(TransformerOp::LayerNorm { eps, weight, bias }) => run(&|cpu, x, out| {
             let affine = [x.get(1).filter(|_| weight), x.last().filter(|_| bias)];
-            rows::norm(cpu, &x[0], affine, eps, true, out)
+            norm::rows(cpu, &x[0], affine, eps, true, out)
         }),
         Op::Transformer(TransformerOp::RmsNorm { eps }) => {
-            run(&|cpu, x, out| rows::norm(cpu, &x[0], [x.get(1), None], eps, false, out))
+            run(&|cpu, x, out| norm::rows(cpu, &x[0], [x.get(1), None], eps, false, out))
         }
         Op::Transformer(TransformerOp::Rope { interleaved }) => {
             run(&|cpu, x, out| rows::rope(cpu, x, interleaved, out))
@@ -88,13 +105,89 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             run(&|cpu, x, out| attention::attention(cpu, x, causal, scale as f32, out))
         }
         Op::Vision(VisionOp::Conv2d { window, groups }) => {
-            run(&|cpu, x, out| product::conv2d(cpu, x, window, groups, out))
+            run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, out))
         }
         Op::Vision(VisionOp::MaxPool2d {
             kernel_size,
             window,
             ..
         }) => run(&|cpu, x, out| pool::max_pool(cpu, &x[0], kernel_size, window, out)),
+        Op::Vision(VisionOp::ConvTranspose2d { window, groups, .. }) if has_filters => {
+            run(&|cpu, x, out| conv::conv_transpose2d(cpu, x, window, groups, out))
+        }
+        Op::Vision(VisionOp::Conv3d {
+            stride,
+            padding,
+            dilation,
+            groups,
+        }) if has_filters => {
+            let slides = [0, 1, 2].map(|axis| Slide {
+                stride: stride[axis],
+                padding: padding[axis],
+                dilation: dilation[axis],
+            });
+            run(&|cpu, x, out| conv::convolve(cpu, x, &slides, groups, out))
+        }
+        // A sum over a large window is left to the reductions, which go in rounds.
+        Op::Vision(VisionOp::AvgPool2d {
+            kernel_size,
+            window,
+            count_include_pad,
+            ..
+        }) if kernel_size[0].saturating_mul(kernel_size[1]) <= 25 => run(&|cpu, x, out| {
+            let windows = Windows::new(kernel_size, window, x[0].shape(), out.shape());
+            pool::avg_pool(cpu, x, windows, count_include_pad, out)
+        }),
+        Op::Vision(VisionOp::BatchNorm { eps }) => {
+            run(&|cpu, x, out| norm::channels(cpu, x, eps, out))
+        }
+        Op::Vision(VisionOp::BatchNormTraining { eps }) => {
+            run_all(&|cpu, x, out| norm::batch(cpu, x, eps, out))
+        }
+        Op::Vision(VisionOp::GroupNorm { num_groups, eps }) => {
+            run(&|cpu, x, out| norm::groups(cpu, x, num_groups, eps, out))
+        }
+        Op::Resample(ResampleOp::Interpolate {
+            ref size,
+            mode,
+            align_corners,
+            antialias: false,
+        }) if size.len() <= 2 && interpolate::knows(mode) => {
+            run(&|cpu, x, out| interpolate::interpolate(cpu, x, mode, align_corners, out))
+        }
+        Op::Signal(op @ (SignalOp::Rfft { n } | SignalOp::Irfft { n })) => {
+            let (radices, inverse) = (fourier::radices(n)?, op == SignalOp::Irfft { n });
+            run(&|cpu, x, out| fourier::transform(cpu, &x[0], n, &radices, inverse, out))
+        }
+        Op::Backward(BackwardOp::LayerNorm { eps }) => {
+            run(&|cpu, x, out| norm::rows_backward(cpu, x, eps, true, out))
+        }
+        Op::Backward(BackwardOp::RmsNorm { eps }) => {
+            run(&|cpu, x, out| norm::rows_backward(cpu, x, eps, false, out))
+        }
+        Op::Backward(BackwardOp::BatchNormTraining { eps }) => {
+            run_all(&|cpu, x, out| norm::batch_backward(cpu, x, eps, out))
+        }
+        Op::Backward(BackwardOp::Conv2dWeight { window, groups, .. }) => {
+            run(&|cpu, x, out| conv::weight_gradient(cpu, x, window, groups, out))
+        }
+        Op::Backward(BackwardOp::MaxPool2d {
+            kernel_size,
+            window,
+            ..
+        }) if has_short_planes => run(&|cpu, x, out| {
+            let windows = Windows::new(kernel_size, window, out.shape(), x[1].shape());
+            pool::max_pool_backward(cpu, x, windows, out)
+        }),
+        Op::Backward(BackwardOp::AvgPool2d {
+            kernel_size,
+            window,
+            count_include_pad,
+            ..
+        }) => run(&|cpu, x, out| {
+            let windows = Windows::new(kernel_size, window, out.shape(), x[0].shape());
+            pool::avg_pool_backward(cpu, x, windows, count_include_pad, out)
+        }),
         _ => None,
     }
 }

@@ -66,6 +66,12 @@ impl<'a> Input<'a> {
         cast_slice(&self.bytes)
     }
 
+    /// The elements of a contiguous operand.
+    #[inline]
+    pub(crate) fn elements<T: Pod>(&self) -> &[T] {
+        &self.all()[self.layout.offset()..][..self.layout.numel()]
+    }
+
     /// `len` elements from row-major position `start`, as they are stored.
     #[inline]
     pub(crate) fn stored<'s>(

@@ -90,6 +90,15 @@ pub(crate) fn copy_run<T: Copy>(from: &[T], stride: usize, out: &mut [T]) {
     match stride {
         0 => out.fill(from[0]),
         1 => out.copy_from_slice(&from[..out.len()]),
+        // Images are so often halved that this has a loop of its own, which vectorizes.
+        2 if !out.is_empty() => {
+            let last = out.len() - 1;
+            let pairs = from[..2 * last].as_chunks::<2>().0;
+            out.iter_mut()
+                .zip(pairs)
+                .for_each(|(out, pair)| *out = pair[0]);
+            out[last] = from[2 * last];
+        }
         _ => out
             .iter_mut()
             .zip(from.chunks(stride))

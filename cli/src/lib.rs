@@ -15,6 +15,7 @@ mod commands;
 mod destination;
 mod generation;
 mod model;
+mod onnx;
 mod outcome;
 mod output;
 mod workload;

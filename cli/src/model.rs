@@ -34,6 +34,19 @@ fn compute_dtype(name: &str) -> Result<DType, &'static str> {
         .ok_or("expected f32, f16 or bf16")
 }
 
+/// Applies `--threads`.
+pub fn set_threads(threads: Option<NonZeroUsize>) -> Result<()> {
+    match threads {
+        None => Ok(()),
+        #[cfg(feature = "cpu")]
+        Some(threads) => Ok(tensorjack_cpu::set_threads(threads.get())?),
+        #[cfg(not(feature = "cpu"))]
+        Some(_) => {
+            anyhow::bail!("--threads is for the cpu backend, which this program does not link")
+        }
+    }
+}
+
 impl ModelArgs {
     /// Finds the model on disk, downloading it if need be.
     pub fn fetch(&self) -> Result<ModelFiles> {
@@ -56,19 +69,6 @@ impl ModelArgs {
         Hub::from_env().with_progress(output::downloads())
     }
 
-    /// Applies `--threads`. [`load`](Self::load) does so itself.
-    pub fn set_threads(&self) -> Result<()> {
-        match self.threads {
-            None => Ok(()),
-            #[cfg(feature = "cpu")]
-            Some(threads) => Ok(tensorjack_cpu::set_threads(threads.get())?),
-            #[cfg(not(feature = "cpu"))]
-            Some(_) => {
-                anyhow::bail!("--threads is for the cpu backend, which this program does not link")
-            }
-        }
-    }
-
     /// Loads the language model, with its weights as `--weights` says.
     pub fn load(
         &self,
@@ -76,7 +76,7 @@ impl ModelArgs {
         activations: Activations,
         device: &Device,
     ) -> Result<Box<dyn CausalLm>> {
-        self.set_threads()?;
+        set_threads(self.threads)?;
         Ok(files.load(self.options(activations), device)?)
     }
 

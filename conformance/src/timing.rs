@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use tensorjack::op::{BackwardOp, Window};
 use tensorjack::{AttentionOptions, ConvOptions, DType, Device, Result, Tensor};
 
 const SAMPLES: usize = 7;
@@ -106,6 +107,135 @@ fn table() -> Vec<(&'static str, Op, Vec<Shapes>)> {
     ]
 }
 
+/// The ops that backward passes spend their time in. A convolution's stride is the ratio of its two
+/// sides, and it is padded unless the stride is its kernel's size.
+fn backward_table() -> Vec<(&'static str, Op, Vec<Shapes>)> {
+    let convolution = |[channels, side]: [usize; 2], filters, kernel, stride| {
+        vec![
+            vec![8, channels, side, side],
+            vec![filters, channels, kernel, kernel],
+            vec![8, filters, side / stride, side / stride],
+        ]
+    };
+    let convolutions = vec![
+        convolution([64, 28], 64, 3, 1),
+        convolution([64, 28], 128, 3, 2),
+        convolution([3, 64], 192, 16, 16),
+    ];
+    let pools = || vec![vec![vec![8, 64, 56, 56], vec![8, 64, 28, 28]]];
+    let rows = |rows, columns| vec![vec![rows, columns], vec![rows, columns], vec![columns]];
+    vec![
+        (
+            "conv2d_input_backward",
+            |x| {
+                let (
+                    Window {
+                        stride, padding, ..
+                    },
+                    kernel,
+                ) = (window_of(x)?, x[1].size(2)?);
+                let options = ConvOptions::new().with_stride(stride).with_padding(padding);
+                x[2].conv_transpose2d(
+                    &x[1],
+                    None,
+                    options,
+                    [stride[0] + 2 * padding[0] - kernel; 2],
+                )
+            },
+            convolutions.clone(),
+        ),
+        (
+            "conv2d_weight_backward",
+            |x| {
+                let (kernel_size, window) = ([x[1].size(2)?; 2], window_of(x)?);
+                backward(
+                    BackwardOp::Conv2dWeight {
+                        kernel_size,
+                        window,
+                        groups: 1,
+                    },
+                    [&x[0], &x[2]],
+                )
+            },
+            convolutions,
+        ),
+        (
+            "max_pool2d_backward",
+            |x| {
+                let (kernel_size, window) = ([3; 2], square(2, 1));
+                backward(
+                    BackwardOp::MaxPool2d {
+                        kernel_size,
+                        window,
+                        ceil_mode: false,
+                    },
+                    x,
+                )
+            },
+            pools(),
+        ),
+        (
+            "avg_pool2d_backward",
+            |x| {
+                let op = BackwardOp::AvgPool2d {
+                    input_size: [x[0].size(2)?; 2],
+                    kernel_size: [2; 2],
+                    window: square(2, 0),
+                    ceil_mode: false,
+                    count_include_pad: true,
+                };
+                backward(op, &x[1..])
+            },
+            pools(),
+        ),
+        (
+            "batch_norm_backward",
+            |x| backward(BackwardOp::BatchNormTraining { eps: 1e-5 }, x),
+            vec![vec![vec![8, 64, 56, 56], vec![8, 64, 56, 56], vec![64]]],
+        ),
+        (
+            "layer_norm_backward",
+            |x| backward(BackwardOp::LayerNorm { eps: 1e-5 }, x),
+            vec![rows(64, 256), rows(2048, 2048)],
+        ),
+        (
+            "causal_attention_backward",
+            |x| {
+                backward(
+                    BackwardOp::Attention {
+                        causal: true,
+                        scale: 0.125,
+                    },
+                    x,
+                )
+            },
+            vec![vec![vec![1, 8, 64, 64]; 4], vec![vec![1, 8, 1024, 64]; 4]],
+        ),
+    ]
+}
+
+fn square(stride: usize, padding: usize) -> Window {
+    Window {
+        stride: [stride; 2],
+        padding: [padding; 2],
+        dilation: [1; 2],
+    }
+}
+
+/// From a convolution's input, weight and result.
+fn window_of(x: &[Tensor]) -> Result<Window> {
+    let (stride, kernel) = (x[0].size(2)? / x[2].size(2)?, x[1].size(2)?);
+    Ok(square(
+        stride,
+        if stride == kernel { 0 } else { kernel / 2 },
+    ))
+}
+
+fn backward<'a>(op: BackwardOp, operands: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
+    let operands = Vec::from_iter(operands);
+    Ok(Tensor::apply(&op.into(), &operands, operands[0].device())?.swap_remove(0))
+}
+
 /// The product of two squares that a name such as `bf16_matmul_4096` asks for. It is no row of the
 /// table, since a size that shows a GPU's speed takes minutes on anything else.
 fn named_product(name: &str) -> Option<(&str, Op, Vec<Shapes>)> {
@@ -132,7 +262,7 @@ pub struct OpTime {
 pub fn time_ops(device: &Device, filter: &str) -> impl Iterator<Item = Result<OpTime>> {
     let (mut ops, dtype) = match named_product(filter) {
         Some(product) => (vec![product], DType::BF16),
-        None => (table(), DType::F32),
+        None => ([table(), backward_table()].concat(), DType::F32),
     };
     ops.retain(|(name, ..)| name.contains(filter));
     let time = move |name: &str, op, shapes: Shapes| {

@@ -34,6 +34,39 @@ def median_seconds(call: Callable[[], object]) -> float:
     return statistics.median(timed(calls) for _ in range(7)) / calls
 
 
+def pytorch_backward(name: str, x: list[Any]) -> Callable[[], object]:
+    """The kernel that autograd calls. What it keeps from the forward pass is made beforehand."""
+    import torch
+
+    aten = torch.ops.aten
+    if name.startswith("conv2d"):
+        stride, kernel = x[0].shape[2] // x[2].shape[2], x[1].shape[2]
+        sizes = [stride] * 2, [0 if stride == kernel else kernel // 2] * 2, [1, 1]
+        wanted = ["input" in name, "weight" in name, False]
+        return lambda: aten.convolution_backward(
+            x[2], x[0], x[1], None, *sizes, False, [0, 0], 1, wanted
+        )
+    if name == "max_pool2d_backward":
+        window = [3, 3], [2, 2], [1, 1], [1, 1], False
+        winners = aten.max_pool2d_with_indices(x[0], *window)[1]
+        return lambda: aten.max_pool2d_with_indices_backward(x[1], x[0], *window, winners)
+    if name == "avg_pool2d_backward":
+        return lambda: aten.avg_pool2d_backward(x[1], x[0], [2, 2], [2, 2], [0, 0], False, True, None)
+    if name == "batch_norm_backward":
+        kept = aten.native_batch_norm(x[0], x[2], x[2], None, None, True, 0.1, 1e-5)[1:]
+        return lambda: aten.native_batch_norm_backward(
+            x[1], x[0], x[2], None, None, *kept, True, 1e-5, [True] * 3
+        )
+    if name == "layer_norm_backward":
+        kept = aten.native_layer_norm(x[0], x[2].shape, x[2], None, 1e-5)[1:]
+        return lambda: aten.native_layer_norm_backward(
+            x[1], x[0], x[2].shape, *kept, x[2], None, [True, False, False]
+        )
+    q, k, v = (operand.requires_grad_() for operand in x[:3])
+    result = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return lambda: torch.autograd.grad(result, (q, k, v), x[3], retain_graph=True)
+
+
 def pytorch(row: Row, device: str) -> float:
     import torch
     from torch.nn import functional
@@ -62,8 +95,9 @@ def pytorch(row: Row, device: str) -> float:
         "gelu": lambda: functional.gelu(x[0]),
         "chain": lambda: ((x[0] * x[1] + x[2]).tanh() * 0.5).exp(),
     }
-    op = ops[row["op"]]
-    with torch.inference_mode():
+    is_forward = row["op"] in ops
+    op = ops[row["op"]] if is_forward else pytorch_backward(row["op"], x)
+    with torch.inference_mode(is_forward):
         return median_seconds(op if device == "cpu" else lambda: (op(), torch.cuda.synchronize()))
 
 

@@ -6,8 +6,10 @@
 
 mod atomic;
 mod errors;
+mod mapped;
 mod text;
 
 pub use atomic::{replace, write_atomically};
 pub use errors::{failed, malformed, open, refuse_lfs_pointer};
+pub use mapped::Region;
 pub use text::{parse_json, read_json, read_text, read_up_to, utf16_to_utf8};

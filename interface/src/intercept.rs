@@ -37,6 +37,12 @@ pub trait Interceptor: Any + Send + Sync {
     /// The operands and those results carry this interceptor, so ops that you run on them come
     /// back here unless you use [`Tensor::without_interceptor`].
     fn intercept(&self, call: Call<'_>) -> Result<Vec<Tensor>>;
+
+    /// Is asked before the values of `tensor` are read to the host. An error is that read's.
+    fn allow_read(&self, tensor: &Tensor) -> Result<()> {
+        let _ = tensor;
+        Ok(())
+    }
 }
 
 /// An interceptor's own data on one tensor.
@@ -192,6 +198,12 @@ impl Chain {
                 .cloned()
                 .collect(),
         ))
+    }
+
+    pub(crate) fn allow_read(&self, tensor: &Tensor) -> Result<()> {
+        self.as_slice()
+            .iter()
+            .try_for_each(|known| known.allow_read(tensor))
     }
 
     fn without(&self, interceptor: &dyn Interceptor) -> Self {

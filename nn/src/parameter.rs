@@ -260,6 +260,11 @@ impl Parameter {
         self.frozen || self.is_statistic || !matches!(self.value, ParameterValue::Dense(_))
     }
 
+    /// Whether it is a [statistic](crate::Builder::statistic), which forward passes change.
+    pub fn is_statistic(&self) -> bool {
+        self.is_statistic
+    }
+
     pub(crate) fn into_statistic(self) -> Self {
         Self {
             is_statistic: true,

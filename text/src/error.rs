@@ -53,6 +53,12 @@ impl From<CoreError> for Error {
     }
 }
 
+impl From<tensorjack_train::Error> for Error {
+    fn from(error: tensorjack_train::Error) -> Self {
+        Self(error.into())
+    }
+}
+
 /// As anyhow's, for a function that returns [`Error`].
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {

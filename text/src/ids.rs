@@ -5,13 +5,18 @@ use tensorjack_nn::CausalLm;
 
 use crate::error::{Result, ensure};
 
-/// A batch of one, on the model's device.
-pub(crate) fn upload_ids(ids: &[u32], model: &dyn CausalLm) -> Result<Tensor> {
+pub(crate) fn check_ids(ids: &[u32], model: &dyn CausalLm) -> Result<()> {
     let (vocabulary, largest) = (model.vocab_size(), ids.iter().copied().max().unwrap_or(0));
     ensure!(
         (largest as usize) < vocabulary,
         "the tokenizer gave the id {largest}, and the model's vocab_size is {vocabulary}"
     );
+    Ok(())
+}
+
+/// A batch of one, on the model's device.
+pub(crate) fn upload_ids(ids: &[u32], model: &dyn CausalLm) -> Result<Tensor> {
+    check_ids(ids, model)?;
     Ok(Tensor::from_vec(
         ids.to_vec(),
         [1, ids.len()],

@@ -5,7 +5,7 @@
 //! | Load a model by its name or path | `Hub`, [`ModelFiles`] |
 //! | Stream a reply | [`Generator`] |
 //! | Turn text into ids, and back | [`Tokenizer`] |
-//! | Train an adapter | [`Finetune`], [`Dataset`] |
+//! | Train an adapter, or every weight | [`Finetune`], [`Dataset`] |
 //! | Measure quality or speed | [`Perplexity`], [`Throughput`] |
 
 mod error;
@@ -20,7 +20,7 @@ mod throughput;
 mod tokenizer;
 
 pub use error::{Error, Result};
-pub use finetune::{Dataset, Finetune, FinetuneOptions, Step};
+pub use finetune::{Dataset, Finetune, FinetuneOptions};
 pub use generate::{Batch, Generation, Generator, Token};
 #[cfg(feature = "hub")]
 pub use hub::{Download, Hub};
@@ -28,6 +28,8 @@ pub use model_files::ModelFiles;
 pub use perplexity::Perplexity;
 #[doc(no_inline)]
 pub use tensorjack_nn::{CausalLm, WeightOptions};
+#[doc(no_inline)]
+pub use tensorjack_train::{Event, History};
 pub use throughput::Throughput;
 pub use tokenizer::{Message, Tokenizer};
 

@@ -1,11 +1,12 @@
 //! A model on disk.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::Value;
-use tensorjack::Device;
-use tensorjack_files::read_json;
+use tensorjack::{CoreError, DType, Device};
+use tensorjack_files::{open, read_json, write_atomically};
 use tensorjack_nn::{CausalLm, Decoder, DecoderConfig, WeightOptions, gguf};
 
 use crate::error::{Result, ensure};
@@ -70,6 +71,63 @@ impl ModelFiles {
         Ok(model.save_gguf(out, metadata)?)
     }
 
+    /// Writes a model that came from these files into `folder`, in their form.
+    pub(crate) fn save_trained(
+        &self,
+        model: &impl CausalLm,
+        folder: &Path,
+    ) -> tensorjack::Result<()> {
+        if !self.path.is_dir() {
+            let decoder = model.find::<Decoder>().pop();
+            let decoder = decoder.ok_or_else(|| {
+                CoreError::invalid_config("only a `Decoder` can be saved as GGUF")
+            })?;
+            return decoder.save_gguf(folder.join("model.gguf"), gguf::read_metadata(&self.path)?);
+        }
+        model.save(&folder.join("model.safetensors"))?;
+        for path in self.files() {
+            let name = path.file_name().unwrap_or_default();
+            if name == "config.json" {
+                // transformers would otherwise round the weights to the dtype that they had.
+                let mut config: Value = read_json(&path)?;
+                let matrix = model
+                    .parameters()
+                    .into_iter()
+                    .find(|it| it.value().shape().len() == 2);
+                let dtype = match matrix
+                    .map(|it| it.tensor())
+                    .transpose()?
+                    .map(|it| it.dtype())
+                {
+                    Some(DType::F16) => "float16",
+                    Some(DType::BF16) => "bfloat16",
+                    _ => "float32",
+                };
+                for key in ["dtype", "torch_dtype"] {
+                    config
+                        .get_mut(key)
+                        .into_iter()
+                        .for_each(|old| *old = dtype.into());
+                }
+                write_atomically(folder.join(name), |file| Ok(writeln!(file, "{config:#}")?))?;
+            } else if !is_weights(&name.to_string_lossy()) {
+                let mut source = open(&path)?;
+                write_atomically(folder.join(name), |file| {
+                    Ok(io::copy(&mut source, file).map(drop)?)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a run in `out` would save over these files.
+    pub(crate) fn is_saved_over_in(&self, out: &Path) -> bool {
+        let own = self.path.canonicalize().ok();
+        let places = ["", "best", "model.gguf", "best/model.gguf"]
+            .map(|name| out.join(name).canonicalize().ok());
+        own.is_some() && places.contains(&own)
+    }
+
     /// The `model_type` of a folder's `config.json`, in lower case. A GGUF file gives `None`, and so
     /// does a folder that does not say.
     pub fn model_type(&self) -> Result<Option<String>> {
@@ -94,16 +152,13 @@ impl ModelFiles {
             return gguf::part_paths(&self.path);
         };
         let is_the_models = |name: &str| {
-            let is_shard = name.contains("model-") && name.contains("-of-");
             let starts = [
-                "model.safetensors",
-                "pytorch_model.bin",
                 "tokenizer.json",
                 "chat_template.",
                 "special_tokens_map.json",
                 "added_tokens.json",
             ];
-            is_shard
+            is_weights(name)
                 || name.ends_with("config.json")
                 || starts.iter().any(|it| name.starts_with(it))
         };
@@ -112,4 +167,12 @@ impl ModelFiles {
             .filter(|entry| is_the_models(&entry.file_name().to_string_lossy()));
         own.map(|entry| entry.path()).collect()
     }
+}
+
+fn is_weights(name: &str) -> bool {
+    let is_shard = name.contains("model-") && name.contains("-of-");
+    is_shard
+        || ["model.safetensors", "pytorch_model.bin"]
+            .iter()
+            .any(|it| name.starts_with(it))
 }

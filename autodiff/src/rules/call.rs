@@ -8,14 +8,15 @@ use tensorjack::op::BackwardOp;
 use tensorjack::op::Op;
 
 use crate::graph::{Backward, Pass};
+use crate::sums::Gradient;
 
 /// The gradient of one operand, from the gradient of the op's first result.
-pub(super) type Partial = Box<dyn Fn(&Tensor, Pass<'_>) -> Result<Tensor> + Send + Sync>;
+pub(super) type Partial = Box<dyn Fn(&Tensor, Pass<'_>) -> Result<Gradient> + Send + Sync>;
 
 pub(super) fn partial(
     rule: impl Fn(&Tensor, Pass<'_>) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Option<Partial> {
-    Some(Box::new(rule))
+    Some(Box::new(move |g, at| rule(g, at).map(Gradient::Whole)))
 }
 
 pub(super) fn pass(gradient: &Tensor, _: Pass<'_>) -> Result<Tensor> {
@@ -32,7 +33,10 @@ pub(super) fn joint(
     rule: impl Fn(&Tensor, &[bool], Pass<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) -> Backward {
     Arc::new(move |arriving, wanted, at| match &arriving[0] {
-        Some(gradient) => rule(gradient, wanted, at),
+        Some(gradient) => Ok(rule(gradient, wanted, at)?
+            .into_iter()
+            .map(|it| it.map(Gradient::Whole))
+            .collect()),
         None => Ok(vec![None; wanted.len()]),
     })
 }
@@ -81,16 +85,12 @@ impl Call<'_> {
             .iter()
             .map(|&live| parts.next().flatten().filter(|_| live))
             .collect();
-        joint(move |gradient, wanted, at| {
-            let parts = parts.iter().zip(wanted);
-            parts
-                .map(|(part, &wanted)| {
-                    part.as_ref()
-                        .filter(|_| wanted)
-                        .map(|part| part(gradient, at))
-                        .transpose()
-                })
-                .collect()
+        Arc::new(move |arriving, wanted, at| {
+            let gradient = |(part, &wanted): (&Option<Partial>, &bool)| {
+                let pair = part.as_ref().zip(arriving[0].as_ref()).filter(|_| wanted);
+                pair.map(|(part, gradient)| part(gradient, at)).transpose()
+            };
+            parts.iter().zip(wanted).map(gradient).collect()
         })
     }
 
@@ -130,7 +130,7 @@ impl Call<'_> {
         Arc::new(move |_, wanted, _| {
             let zeros = inputs.iter().zip(wanted).map(|((spec, device), &wanted)| {
                 wanted
-                    .then(|| Tensor::zeros(spec.shape(), spec.dtype(), device))
+                    .then(|| Tensor::zeros(spec.shape(), spec.dtype(), device).map(Gradient::Whole))
                     .transpose()
             });
             zeros.collect()

@@ -13,6 +13,7 @@ use tensorjack::{Result, Tensor};
 use super::call::Call;
 use crate::graph::{Backward, Graph};
 use crate::record::{recorder, variable};
+use crate::sums::Gradient;
 use crate::walk::{Plan, refusal};
 
 pub(super) fn rule(call: &Call<'_>) -> Backward {
@@ -56,7 +57,7 @@ pub(super) fn rule(call: &Call<'_>) -> Backward {
                     )));
                 }
             };
-            gradients[position] = Some(gradient.without_interceptor(&*splitter));
+            gradients[position] = Some(Gradient::Whole(gradient.without_interceptor(&*splitter)));
         }
         Ok(gradients)
     })

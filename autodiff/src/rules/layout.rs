@@ -4,7 +4,9 @@ use tensorjack::op::{CopyOp, IndexOp, ScatterMode, ScatterReduction, ViewOp};
 use tensorjack::{DType, Result, Tensor};
 
 use super::Backward;
-use super::call::{Call, joint, partial, pass, zeros};
+use super::call::{Call, Partial, joint, partial, pass, zeros};
+use crate::graph::Pass;
+use crate::sums::{Gradient, Slice};
 
 /// The `u32` values `0..len`, on the device of `like`.
 fn positions(len: usize, like: &Tensor) -> Result<Tensor> {
@@ -27,11 +29,12 @@ pub(super) fn view(op: &ViewOp, call: &Call<'_>) -> Option<Backward> {
             start,
             length,
             step,
-        } if step == 1 || length == 1 => call.single(move |g, _| {
-            let mut whole = zeros(&from, g)?;
-            whole.slice_assign(g, dim, start)?;
-            Ok(whole)
-        }),
+        } if step == 1 || length == 1 => {
+            call.each([Some(Box::new(move |g: &Tensor, _: Pass<'_>| {
+                let values = g.clone();
+                Ok(Gradient::Slice(Slice { values, dim, start }))
+            }) as Partial)])
+        }
         ViewOp::Slice {
             dim,
             start,

@@ -5,6 +5,7 @@ use tensorjack::{Result, Tensor};
 
 use super::Backward;
 use super::call::{Call, partial, pass};
+use crate::sums::Gradient;
 
 /// `x` as a matrix whose rows run along its last dim.
 fn as_rows(x: &Tensor) -> Result<Tensor> {
@@ -35,7 +36,9 @@ pub(super) fn composite(op: &ProductOp, call: &Call<'_>) -> Option<Backward> {
     Some(call.each([
         // `linear` takes a narrower weight as it is, where `matmul` would need a wide copy.
         partial(move |g, at| g.linear(&weight.as_held(at).transpose(0, 1)?, None)),
-        partial(move |g, at| as_rows(g)?.transpose(0, 1)?.matmul(&as_rows(&x.get(at)?)?)),
+        Some(Box::new(move |g, at| {
+            Ok(Gradient::Product([as_rows(g)?, as_rows(&x.get(at)?)?]))
+        })),
         partial(pass),
     ]))
 }

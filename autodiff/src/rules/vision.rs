@@ -1,10 +1,13 @@
-//! Gradients of convolution and pooling. None of them copies out every window.
+//! Gradients of convolution, pooling and batch norm.
+
+use std::sync::Arc;
 
 use tensorjack::op::{BackwardOp, VisionOp, Window};
 use tensorjack::{ConvOptions, Result, Tensor};
 
-use super::Backward;
 use super::call::{Call, partial};
+use super::{Backward, decomposed};
+use crate::sums::Gradient;
 
 pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
     let (x, from) = (call.input(0), call.shape(0));
@@ -14,7 +17,7 @@ pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
             let (weight, filters) = (call.input(1), Filters::of(call, window, groups));
             // The last positions may lie past every window.
             let unseen = [0, 1].map(|axis| {
-                (from[2 + axis] + 2 * window.padding[axis] - filters.slide.span(axis))
+                (from[2 + axis] + 2 * window.padding[axis] - filters.span(axis))
                     % window.stride[axis]
             });
             call.each([
@@ -64,54 +67,31 @@ pub(super) fn composite(op: &VisionOp, call: &Call<'_>) -> Option<Backward> {
             };
             call.through(backward, 0)
         }
+        VisionOp::BatchNormTraining { eps } => {
+            let (general, weight) = (decomposed::rule(call), call.input(1));
+            let backward = BackwardOp::BatchNormTraining { eps }.into();
+            Arc::new(move |arriving, wanted, at| {
+                // The statistics seldom have a gradient of their own.
+                let [Some(g), None, None] = &*arriving else {
+                    return general(arriving, wanted, at);
+                };
+                let operands = [&x.get(at)?, g, &weight.get(at)?];
+                let gradients = Tensor::apply(&backward, &operands, g.device())?;
+                Ok(gradients
+                    .into_iter()
+                    .map(Gradient::Whole)
+                    .map(Some)
+                    .collect())
+            })
+        }
         _ => return None,
     })
 }
 
-/// A kernel's way over an image.
-#[derive(Clone, Copy)]
-struct Slide {
-    kernel: [usize; 2],
-    window: Window,
-}
-
-impl Slide {
-    fn span(self, axis: usize) -> usize {
-        (self.kernel[axis] - 1) * self.window.dilation[axis] + 1
-    }
-
-    /// For each element of the kernel in row-major order, a view of what it meets in each window.
-    /// `like` has one position for each window.
-    fn taps(self, image: &Tensor, like: &Tensor) -> Result<Vec<Tensor>> {
-        let Window {
-            stride,
-            padding,
-            dilation,
-        } = self.window;
-        let counts = [like.size(2)?, like.size(3)?];
-        let [rows, columns] = [0, 1].map(|axis| {
-            let reach = (counts[axis] - 1) * stride[axis] + self.span(axis);
-            [
-                padding[axis],
-                reach.saturating_sub(padding[axis] + image.shape()[2 + axis]),
-            ]
-        });
-        let padded = image.pad([[0, 0], [0, 0], rows, columns], 0)?;
-        let tap = |element: usize| {
-            let offsets = [element / self.kernel[1], element % self.kernel[1]];
-            (0..2).try_fold(padded.clone(), |view, axis| {
-                let first = (offsets[axis] * dilation[axis]) as i64;
-                view.slice(2 + axis, first.., stride[axis])?
-                    .narrow(2 + axis, 0, counts[axis])
-            })
-        };
-        (0..self.kernel[0] * self.kernel[1]).map(tap).collect()
-    }
-}
-
 #[derive(Clone, Copy)]
 struct Filters {
-    slide: Slide,
+    kernel_size: [usize; 2],
+    window: Window,
     groups: usize,
 }
 
@@ -119,49 +99,49 @@ impl Filters {
     fn of(call: &Call<'_>, window: Window, groups: usize) -> Self {
         let shape = call.inputs[1].shape();
         Self {
-            slide: Slide {
-                kernel: [shape[2], shape[3]],
-                window,
-            },
+            kernel_size: [shape[2], shape[3]],
+            window,
             groups,
         }
     }
 
+    fn span(self, axis: usize) -> usize {
+        (self.kernel_size[axis] - 1) * self.window.dilation[axis] + 1
+    }
+
     fn options(self) -> ConvOptions<2> {
-        let Window {
-            stride,
-            padding,
-            dilation,
-        } = self.slide.window;
         ConvOptions::new()
-            .with_stride(stride)
-            .with_padding(padding)
-            .with_dilation(dilation)
+            .with_stride(self.window.stride)
+            .with_padding(self.window.padding)
+            .with_dilation(self.window.dilation)
             .with_groups(self.groups)
     }
 
     /// The gradient of the weight, from the side that the kernel slides over and the side that has
     /// a position for each window. A transposed convolution swaps the two.
     fn gradient(self, image: &Tensor, responses: &Tensor) -> Result<Tensor> {
-        let [batch, filters, height, width] = responses.sizes()?;
-        let by_group = |x: &Tensor| {
-            x.transpose(0, 1)?.reshape([
-                self.groups,
-                x.size(1)? / self.groups,
-                batch * height * width,
-            ])
+        let Self {
+            kernel_size,
+            window,
+            groups,
+        } = self;
+        // A transposed one's output padding may make room for more windows.
+        let [rows, columns] = [0, 1].map(|axis| {
+            let room = image.shape()[2 + axis] + 2 * window.padding[axis] - self.span(axis);
+            [
+                0,
+                room / window.stride[axis] + 1 - responses.shape()[2 + axis],
+            ]
+        });
+        let responses = match rows[1] + columns[1] {
+            0 => responses.clone(),
+            _ => responses.pad([[0; 2], [0; 2], rows, columns], 0)?,
         };
-        let grouped = by_group(responses)?;
-        let taps = self.slide.taps(image, responses)?;
-        let products = taps
-            .iter()
-            .map(|tap| grouped.matmul(&by_group(tap)?.transpose(1, 2)?));
-        let [rows, columns] = self.slide.kernel;
-        Tensor::stack(&products.collect::<Result<Vec<_>>>()?, -1)?.reshape([
-            filters,
-            image.size(1)? / self.groups,
-            rows,
-            columns,
-        ])
+        let op = BackwardOp::Conv2dWeight {
+            kernel_size,
+            window,
+            groups,
+        };
+        Ok(Tensor::apply(&op.into(), &[image, &responses], image.device())?.swap_remove(0))
     }
 }

@@ -249,6 +249,48 @@ fn vision_ops() {
     check(&[&[2, 3, 2], &[3], &[3], &[3], &[3]], |x| {
         x[0].batch_norm(&x[1], &positive(&x[2])?, &x[3], &x[4], 0.1)
     });
+    check(&[&[3, 2, 4], &[2], &[2]], |x| {
+        Ok(x[0].batch_norm_training(&x[1], &x[2], 0.1)?[0].clone())
+    });
+    check(&[&[3, 2], &[2], &[2]], |x| {
+        let [y, mean, variance] = x[0].batch_norm_training(&x[1], &x[2], 0.1)?;
+        y.mul(&mean)?.add(&variance)
+    });
+    // The output padding makes room for a window that no input stands for.
+    check(&[&[1, 2, 2, 3], &[2, 1, 2, 2]], |x| {
+        x[0].conv_transpose2d(
+            &x[1],
+            None,
+            ConvOptions::new().with_dilation([3, 2]),
+            [2, 1],
+        )
+    });
+}
+
+#[test]
+fn gradients_that_arrive_in_pieces() {
+    let rows = |x: &Tensor, starts: &[usize]| {
+        let rows = starts
+            .iter()
+            .map(|&start| x.narrow(0, start, 2)?.mul(start as f64 + 1.0));
+        Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)
+    };
+    for starts in [&[4, 0, 2][..], &[0, 4], &[0, 1, 4], &[2, 0, 4, 2, 0, 3, 3]] {
+        check(&[&[6, 3]], |x| rows(&x[0], starts));
+        check(&[&[6, 3]], |x| {
+            rows(&x[0], starts)?.mul(&x[0].sum([0], true)?)
+        });
+    }
+    check(&[&[4, 4]], |x| {
+        x[0].narrow(0, 0, 2)?
+            .mul(&x[0].narrow(1, 2, 2)?.transpose(0, 1)?)
+    });
+    // Enough steps that the weight's products are summed more than once.
+    check(&[&[1, 6], &[6, 6]], |x| {
+        (0..8).try_fold(x[0].clone(), |state, _| {
+            state.linear(&x[1], None)?.mul(0.4)?.tanh()
+        })
+    });
 }
 
 #[test]

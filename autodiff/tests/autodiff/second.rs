@@ -37,6 +37,9 @@ fn check(shapes: &[&[usize]], function: impl Fn(&[Tensor]) -> Result<Tensor>) {
 
 #[test]
 fn of_each_way_that_a_rule_keeps_what_it_needs() {
+    check(&[&[3, 2, 2], &[2], &[2]], |x| {
+        x[0].batch_norm_training(&x[1], &x[2], 0.1)?[0].tanh()
+    });
     use Tensor as T;
     for op in [
         T::tanh,

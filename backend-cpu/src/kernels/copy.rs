@@ -12,7 +12,7 @@ use crate::convert::{Wide, with_bits, with_wide};
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
-use crate::simd::{Level, dispatch};
+use crate::simd::{Level, array, dispatch};
 use crate::storage::Storage;
 use crate::walk::copy_run;
 
@@ -39,6 +39,19 @@ pub(crate) fn contiguous<'a>(cpu: &Cpu, x: &'a Operand) -> Result<Cow<'a, Operan
         dense(cpu, x)?,
         Layout::dense(x.shape()),
         x.dtype(),
+    )))
+}
+
+/// `x` itself if it is contiguous `f32`, or else such a copy.
+pub(crate) fn dense_f32<'a>(cpu: &Cpu, x: &'a Operand) -> Result<Cow<'a, Operand>> {
+    if x.dtype() == DType::F32 {
+        return contiguous(cpu, x);
+    }
+    let copy = cast(cpu, x, DType::F32)?;
+    Ok(Cow::Owned(Operand::new(
+        copy,
+        Layout::dense(x.shape()),
+        DType::F32,
     )))
 }
 
@@ -138,15 +151,23 @@ fn transpose_band<T: Pod>(level: Level, from: &[T], stride: usize, out: &mut [T]
     if tiled_rows > 0 {
         let (from, out): (&[f32], &mut [f32]) = (cast_slice(from), cast_slice_mut(out));
         dispatch!(level, simd => {
-            for column in (0..tiled_columns).step_by(8) {
+            // Rows a power of two apart evict one another, so each line is written in one go.
+            for first in (0..tiled_columns).step_by(16) {
+                for column in first + 32..first + 48 {
+                    let ahead = from.as_ptr().wrapping_add(column * stride);
+                    (0..tiled_rows).step_by(16).for_each(|row| vector::prefetch_far(ahead.wrapping_add(row)));
+                }
                 for row in (0..tiled_rows).step_by(8) {
-                    let lines = std::array::from_fn(|line| &from[(column + line) * stride + row..]);
-                    vector::transpose(simd, lines, &mut out[row * columns + column..], columns);
+                    for column in (first..tiled_columns.min(first + 16)).step_by(8) {
+                        let lines = array(#[inline(always)] |line| &from[(column + line) * stride + row..][..8]);
+                        vector::transpose(simd, lines, &mut out[row * columns + column..][..7 * columns + 8], columns);
+                    }
                 }
             }
         });
     }
-    for first in (0..columns).step_by(BAND) {
+    let done = if tiled_rows == rows { tiled_columns } else { 0 };
+    for first in (done..columns).step_by(BAND) {
         let end = columns.min(first + BAND);
         for (row, out) in out.chunks_exact_mut(columns).enumerate() {
             let first = if row < tiled_rows {

@@ -1,5 +1,6 @@
-//! Max pooling.
+//! Pooling, and its gradients.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use tensorjack::backend::{Buffer, Operand};
@@ -88,4 +89,184 @@ pub(crate) fn max_pool(
 
 fn raise(cpu: &Cpu, peaks: &mut [f32], values: &[f32]) {
     dispatch!(cpu.level, _ => peaks.iter_mut().zip(values).for_each(|(peak, &x)| *peak = maximum(*peak, x)));
+}
+
+/// A pool's windows over one image.
+pub(crate) struct Windows {
+    kernel: [usize; 2],
+    window: Window,
+    image: [usize; 2],
+    counts: [usize; 2],
+}
+
+impl Windows {
+    /// From the shapes of the pool's operand and of its result.
+    pub(crate) fn new(kernel: [usize; 2], window: Window, x: &[usize], y: &[usize]) -> Self {
+        Self {
+            kernel,
+            window,
+            image: [x[2], x[3]],
+            counts: [y[2], y[3]],
+        }
+    }
+
+    /// Calls `visit(windows, start)` for each tap in order and each row of windows: for those whose
+    /// tap lies in the image, with where it lies for the first.
+    #[inline(always)]
+    fn each_tap(&self, mut visit: impl FnMut(Range<usize>, usize)) {
+        let within =
+            |axis, tap| within_image(self.window, axis, tap, self.image[axis], self.counts[axis]);
+        for (rows, top) in (0..self.kernel[0]).map(|tap| within(0, tap)) {
+            for (columns, left) in (0..self.kernel[1])
+                .map(|tap| within(1, tap))
+                .filter(|it| !it.0.is_empty())
+            {
+                for row in rows.clone() {
+                    let (first, line) = (
+                        row * self.counts[1],
+                        top + (row - rows.start) * self.window.stride[0],
+                    );
+                    visit(
+                        first + columns.start..first + columns.end,
+                        line * self.image[1] + left,
+                    );
+                }
+            }
+        }
+    }
+
+    /// What each window's sum is divided by. What hangs past the padding never counts.
+    fn divisors(&self, count_include_pad: bool) -> Vec<f32> {
+        let [down, across] = [0, 1].map(|axis| {
+            let (padding, size) = (self.window.padding[axis], self.image[axis]);
+            let counted = if count_include_pad {
+                0..size + 2 * padding
+            } else {
+                padding..padding + size
+            };
+            let starts = (0..self.counts[axis]).map(|index| index * self.window.stride[axis]);
+            Vec::from_iter(starts.map(|start| {
+                (start + self.kernel[axis]).min(counted.end) - start.max(counted.start)
+            }))
+        });
+        down.iter()
+            .flat_map(|rows| across.iter().map(move |columns| (rows * columns) as f32))
+            .collect()
+    }
+}
+
+/// Calls `work(planes, out, scratch)` with the same plane of each of `inputs`, and that of the result at zero.
+pub(super) fn each_plane<const N: usize>(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    output: &Spec,
+    work: impl Fn([&[f32]; N], &mut [f32], &mut [Scratch; 3]) + Sync,
+) -> Result<Buffer> {
+    let inputs = inputs.iter().map(Input::new).collect::<Result<Vec<_>>>()?;
+    let area = |shape: &[usize]| shape[2..].iter().product::<usize>();
+    let len = area(output.shape());
+    cpu.filled_as_f32(output, |out| {
+        let task = rows_a_task(len + area(inputs[0].shape())) * len;
+        parallel::chunks(
+            out,
+            task,
+            |(reads, room): &mut ([Scratch; 2], _), first, chunk| {
+                for (plane, out) in (first / len..).zip(chunk.chunks_exact_mut(len)) {
+                    let mut planes = [&[][..]; N];
+                    for ((values, input), read) in planes.iter_mut().zip(&inputs).zip(&mut *reads) {
+                        let len = area(input.shape());
+                        *values = input.read(cpu.level, plane * len, len, read);
+                    }
+                    out.fill(0.0);
+                    work(planes, out, room);
+                }
+                Ok(())
+            },
+        )
+    })
+}
+
+pub(crate) fn max_pool_backward(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    windows: Windows,
+    output: &Spec,
+) -> Result<Buffer> {
+    const NONE: u32 = u32::MAX;
+    let stride = windows.window.stride[1];
+    each_plane(
+        cpu,
+        inputs,
+        output,
+        |[x, g], out, [peaks, winners, taken]| {
+            let (peaks, winners) = (peaks.values::<f32>(g.len()), winners.values::<u32>(g.len()));
+            winners.fill(NONE);
+            let taken = taken.values::<f32>(windows.counts[1]);
+            dispatch!(cpu.level, _ => windows.each_tap(#[inline(always)] |range, start| {
+                let taken = &mut taken[..range.len()];
+                copy_run(&x[start..], stride, taken);
+                let held = peaks[range.clone()].iter_mut().zip(&mut winners[range]);
+                for (index, ((peak, winner), &value)) in held.zip(&*taken).enumerate() {
+                    let wins = (*winner == NONE) | (value > *peak) | (value.is_nan() & !peak.is_nan());
+                    *peak = select_unpredictable(wins, value, *peak);
+                    *winner = select_unpredictable(wins, (start + index * stride) as u32, *winner);
+                }
+            }));
+            for (&winner, g) in winners.iter().zip(g).filter(|pair| *pair.0 != NONE) {
+                out[winner as usize] += g;
+            }
+        },
+    )
+}
+
+pub(crate) fn avg_pool(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    windows: Windows,
+    count_include_pad: bool,
+    output: &Spec,
+) -> Result<Buffer> {
+    let (divisors, stride) = (
+        windows.divisors(count_include_pad),
+        windows.window.stride[1],
+    );
+    each_plane(cpu, inputs, output, |[x], out, [taken, ..]| {
+        let taken = taken.values::<f32>(windows.counts[1]);
+        windows.each_tap(|range, start| {
+            copy_run(&x[start..], stride, &mut taken[..range.len()]);
+            out[range]
+                .iter_mut()
+                .zip(&*taken)
+                .for_each(|(sum, x)| *sum += x);
+        });
+        out.iter_mut()
+            .zip(&divisors)
+            .for_each(|(sum, divisor)| *sum /= divisor);
+    })
+}
+
+pub(crate) fn avg_pool_backward(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    windows: Windows,
+    count_include_pad: bool,
+    output: &Spec,
+) -> Result<Buffer> {
+    let (divisors, stride) = (
+        windows.divisors(count_include_pad),
+        windows.window.stride[1],
+    );
+    each_plane(cpu, inputs, output, |[g], out, [shares, ..]| {
+        let shares = shares.values::<f32>(g.len());
+        shares
+            .iter_mut()
+            .zip(g)
+            .zip(&divisors)
+            .for_each(|((share, g), divisor)| *share = g / divisor);
+        windows.each_tap(|range, start| {
+            (0..)
+                .zip(&shares[range])
+                .for_each(|(index, share)| out[start + index * stride] += share);
+        });
+    })
 }

@@ -1,4 +1,4 @@
-//! Fused ops that work on one row at a time: softmax, the norms and rotary embeddings.
+//! Fused ops that work on one row at a time: softmax and rotary embeddings.
 
 use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
@@ -13,12 +13,12 @@ use crate::parallel;
 use crate::simd::dispatch;
 
 /// Calls `work(row, x, out, scratch)` on each row of `len` elements.
-fn each_row(
+pub(super) fn each_row(
     cpu: &Cpu,
     x: &Operand,
     len: usize,
     output: &Spec,
-    work: impl Fn(usize, &[f32], &mut [f32], &mut [Scratch; 2]) + Sync,
+    work: impl Fn(usize, &[f32], &mut [f32], &mut [Scratch; 3]) + Sync,
 ) -> Result<Buffer> {
     let x = untransposed(cpu, x)?;
     let (input, dtype, row_bytes) = (Input::new(&x)?, output.dtype(), len * output.dtype().size());
@@ -84,46 +84,6 @@ pub(crate) fn softmax(
     })
 }
 
-/// Layer norm if `centred`, and RMS norm otherwise.
-pub(crate) fn norm(
-    cpu: &Cpu,
-    x: &Operand,
-    affine: [Option<&Operand>; 2],
-    eps: f64,
-    centred: bool,
-    output: &Spec,
-) -> Result<Buffer> {
-    let len = x.shape()[x.shape().len() - 1];
-    let [weight, bias] = affine.map(|operand| operand.map(Input::new).transpose());
-    let (weight, bias, [first, second]) = (weight?, bias?, &mut <[Scratch; 2]>::default());
-    let weight = weight
-        .as_ref()
-        .map(|weight| weight.read::<f32>(cpu.level, 0, len, first));
-    let bias = bias
-        .as_ref()
-        .map(|bias| bias.read::<f32>(cpu.level, 0, len, second));
-    let share = 1.0 / len as f64;
-    each_row(cpu, x, len, output, |_, x, out, _| {
-        dispatch!(cpu.level, simd => {
-            // The mean in two parts: one f32 is too coarse when the mean is far larger than the spread.
-            let mean = if centred { (vector::sum(simd, x) * share) as f32 } else { 0.0 };
-            // This pass reads the cache alone, so the next row and the result can come from memory.
-            let [offset, squares] = vector::moments_about(simd, x, mean, [x.as_ptr_range().end, out.as_ptr()]);
-            let rest = if centred { offset * share } else { 0.0 };
-            let variance = squares * share - rest * rest;
-            let (rest, scale) = (rest as f32, (1.0 / (super::arithmetic::maximum(variance, 0.0) + eps).sqrt()) as f32);
-            let normal = |x: &f32| (x - mean - rest) * scale;
-            let pairs = out.iter_mut().zip(x);
-            match (weight, bias) {
-                (Some(weight), Some(bias)) => pairs.zip(weight).zip(bias).for_each(|(((out, x), weight), bias)| *out = normal(x) * weight + bias),
-                (Some(weight), None) => pairs.zip(weight).for_each(|((out, x), weight)| *out = normal(x) * weight),
-                (None, Some(bias)) => pairs.zip(bias).for_each(|((out, x), bias)| *out = normal(x) + bias),
-                (None, None) => pairs.for_each(|(out, x)| *out = normal(x)),
-            }
-        })
-    })
-}
-
 pub(crate) fn rope(
     cpu: &Cpu,
     inputs: &[Operand],
@@ -137,7 +97,7 @@ pub(crate) fn rope(
         &inputs[0],
         2 * half,
         output,
-        |row, x, out, [first, second]| {
+        |row, x, out, [first, second, _]| {
             let angles = cos
                 .read::<f32>(level, row * half, half, first)
                 .iter()

@@ -51,7 +51,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Outcome> {
     let device = args.backend.open()?;
     if let Some(filter) = &args.ops {
-        args.model.set_threads()?;
+        crate::model::set_threads(args.model.threads)?;
         run_ops(&device, filter, args.json)?;
         return Ok(Outcome::Success);
     }

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use serde_json::json;
+use tensorjack::DType;
 use tensorjack::op::Activations;
-use tensorjack_nn::{Linear, LoraConfig, Module, load_lora};
-use tensorjack_text::{Dataset, Finetune, FinetuneOptions};
+use tensorjack_nn::{Linear, LoraConfig, Module, WeightFormat, load_lora};
+use tensorjack_text::{Dataset, Event, Finetune, FinetuneOptions};
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
@@ -24,7 +25,19 @@ pub struct Args {
     /// Plain text, or JSON Lines with `text`, `prompt` and `completion`, or `messages`
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// The folder for the adapter and the checkpoint
+    /// Data of the same kinds to validate on; DIR/best then has what gave the lowest loss
+    #[arg(long, value_name = "FILE")]
+    eval_data: Option<PathBuf>,
+    /// Steps between validations [default: those between checkpoints]
+    #[arg(long, value_name = "N", value_parser = count(u32::MAX), requires = "eval_data")]
+    eval_every: Option<usize>,
+    /// Stop after this many validations in a row that do not beat the best
+    #[arg(long, value_name = "N", value_parser = count(u32::MAX), requires = "eval_data")]
+    patience: Option<usize>,
+    /// Train every weight, and not an adapter
+    #[arg(long, conflicts_with_all = ["rank", "alpha", "dropout", "targets", "adapter"])]
+    full: bool,
+    /// The folder for the adapter or the model, the checkpoint and TensorBoard's logs
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     #[command(flatten)]
@@ -32,9 +45,9 @@ pub struct Args {
     /// Optimizer steps in the whole run
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = count(u32::MAX))]
     steps: usize,
-    /// The learning rate of AdamW
-    #[arg(long, value_name = "X", default_value_t = 5e-4, value_parser = amount)]
-    lr: f64,
+    /// The learning rate of AdamW [default: 5e-4, or 5e-5 with --full]
+    #[arg(long, value_name = "X", value_parser = amount)]
+    lr: Option<f64>,
     /// Steps over which the learning rate rises from zero
     #[arg(long, value_name = "N", default_value_t = 0)]
     warmup: usize,
@@ -135,7 +148,10 @@ impl Args {
         options.base_model = self.model.model.to_string_lossy().into();
         options.name_prefix = "--";
         options.steps = self.steps;
-        options.lr = self.lr;
+        options.full = self.full;
+        options.eval_every = self.eval_every;
+        options.patience = self.patience;
+        options.lr = self.lr.unwrap_or(if self.full { 5e-5 } else { 5e-4 });
         options.warmup = self.warmup;
         options.cosine = self.cosine;
         options.weight_decay = self.weight_decay;
@@ -174,8 +190,20 @@ fn layer_names(model: &impl Module) -> Vec<String> {
         .collect()
 }
 
-pub fn run(args: Args) -> Result<Outcome> {
+pub fn run(mut args: Args) -> Result<Outcome> {
+    if args.full {
+        let weights = &mut args.model.weights;
+        // Most files are in bf16, to which a small step would round to nothing.
+        if *weights == WeightFormat::Stored {
+            *weights = WeightFormat::Float(DType::F32);
+        }
+        ensure!(
+            matches!(weights, WeightFormat::Float(_)),
+            "--full cannot train {weights} weights; pass --weights f32, f16 or bf16"
+        );
+    }
     let (data, mut options) = (Dataset::read(&args.data)?, args.options());
+    options.eval_data = args.eval_data.as_ref().map(Dataset::read).transpose()?;
     options.check()?;
     let device = args.backend.open()?;
     let files = args.model.fetch()?;
@@ -186,13 +214,15 @@ pub fn run(args: Args) -> Result<Outcome> {
     }
     let targets = json!(args.targets(&model).join(","));
     options.other_settings.insert("targets".into(), targets);
+    options.source = Some(files);
     match &args.adapter {
+        _ if args.full => {}
         Some(folder) => load_lora(&mut model, folder)?,
         None => args.lora(&model).attach(&mut model, args.seed)?,
     }
     let finetune = Finetune::new(&mut model, &tokenizer, &data, options)?;
     let (done, steps, out) = (
-        finetune.resumed_losses().len(),
+        finetune.history().losses.len(),
         args.steps,
         args.out.display(),
     );
@@ -207,31 +237,60 @@ pub fn run(args: Args) -> Result<Outcome> {
     let bar = output::progress(steps as u64, "{wide_bar} step {pos}/{len} {eta} {msg}")
         .with_position(done as u64);
     let mut step_seconds = Vec::new();
-    let losses = finetune.run(|step| {
-        step_seconds.push(step.seconds);
-        bar.set_message(format!("loss {:.4}", step.loss));
-        bar.inc(1);
-        if bar.is_hidden() {
-            output::note(format_args!(
-                "step {}/{steps} loss {:.4}",
-                step.number, step.loss
-            ));
+    let history = finetune.run(|event| match event {
+        Event::Step(step) => {
+            step_seconds.push(step.seconds);
+            bar.set_message(format!("loss {:.4}", step.loss));
+            bar.inc(1);
+            if bar.is_hidden() {
+                output::note(format_args!(
+                    "step {}/{steps} loss {:.4}",
+                    step.number, step.loss
+                ));
+            }
         }
+        Event::Validation(it) => bar.suspend(|| {
+            output::note(format_args!(
+                "validation loss {:.4} after step {}",
+                it.loss, it.step
+            ))
+        }),
+        _ => {}
     })?;
     drop(bar);
 
+    let (losses, validations) = (&history.losses, &history.validations);
+    if losses.len() < steps {
+        output::note(format_args!(
+            "stopped early, since the validation loss no longer falls"
+        ));
+    }
+    let trained = if args.full { "model" } else { "adapter" };
     if args.json {
         output::json(&json!({
             "losses": losses,
+            "eval_losses": Vec::from_iter(validations.iter().map(|it| it.loss)),
+            "eval_steps": Vec::from_iter(validations.iter().map(|it| it.step)),
+            "best_step": history.best_step,
             "step_seconds": step_seconds,
-            "adapter": out.to_string(),
+            trained: out.to_string(),
             "backend": device.to_string(),
         }))?;
     } else if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
         output::line(format_args!(
-            "loss {first:.4} at step 1 and {last:.4} at step {}; the adapter is in {out}",
+            "loss {first:.4} at step 1 and {last:.4} at step {}; the {trained} is in {out}",
             losses.len()
         ))?;
+        if let Some(best) = validations
+            .iter()
+            .find(|it| Some(it.step) == history.best_step)
+        {
+            let (loss, step, folder) = (best.loss, best.step, args.out.join("best"));
+            output::line(format_args!(
+                "the lowest validation loss is {loss:.4} at step {step}; that {trained} is in {}",
+                folder.display()
+            ))?;
+        }
     }
     Ok(Outcome::Success)
 }

@@ -13,6 +13,7 @@ mod perplexity;
 mod profile;
 mod quantize;
 mod replay;
+mod run;
 mod shadow;
 
 use anyhow::Result;
@@ -45,8 +46,10 @@ pub enum Command {
     Quantize(quantize::Args),
     /// Score a text with a language model
     Perplexity(perplexity::Args),
-    /// Train a LoRA adapter for a language model
+    /// Train a LoRA adapter for a language model, or all its weights
     Finetune(Box<finetune::Args>),
+    /// Run an ONNX model, or describe it
+    Run(run::Args),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Args),
 }
@@ -67,6 +70,7 @@ impl Command {
             Self::Quantize(args) => quantize::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Finetune(args) => finetune::run(*args),
+            Self::Run(args) => run::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }

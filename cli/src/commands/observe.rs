@@ -6,8 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use tensorjack::observation::{
-    Capture, ObservationRequest, ObservationSelector, ObservationValue,
-    PROCESSOR_OUTPUT_OBSERVATION_PATH, TensorObservationData,
+    Capture, ObservationRequest, ObservationSelector, ObservationValue, TensorObservationData,
 };
 use tensorjack::op::Activations;
 use tensorjack::{Device, Tensor};
@@ -15,7 +14,7 @@ use tensorjack_conformance::ObservationFile;
 
 use crate::backend::BackendArg;
 use crate::outcome::Outcome;
-use crate::workload::WorkloadArgs;
+use crate::workload::{Workload, WorkloadArgs};
 use crate::{destination, output};
 
 #[derive(clap::Args)]
@@ -59,14 +58,14 @@ pub fn run(args: Args) -> Result<Outcome> {
         "--out {out} must end in .json or .safetensors"
     );
     let device = args.backend.open()?;
-    let capture = Arc::new(capture(&args, &device)?);
+    let references = references(&args, &device)?;
     let mut inputs = args.workload.files()?;
     inputs.extend(args.reference.clone());
     destination::check(&args.out, &inputs)?;
 
     let mut workload = args.workload.load(Activations::Exact, &device)?;
-    let input = workload.input.with_interceptor(capture.clone());
-    workload.input = input.observe(PROCESSOR_OUTPUT_OBSERVATION_PATH)?;
+    let capture = Arc::new(capture(&args, &workload, &references));
+    workload.watch(&capture)?;
     workload.forward()?;
 
     let report = capture.take();
@@ -99,11 +98,11 @@ pub fn run(args: Args) -> Result<Outcome> {
     Ok(Outcome::Success)
 }
 
-fn capture(args: &Args, device: &Device) -> Result<Capture> {
+fn capture(args: &Args, workload: &Workload, references: &[Tensor]) -> Capture {
     let prefixes = args
         .select
         .iter()
-        .map(|prefix| prefix.trim_end_matches('.').into());
+        .flat_map(|prefix| workload.prefixes(prefix));
     let mut request = ObservationRequest::selected(prefixes.map(ObservationSelector::Prefix));
     if args.summaries {
         request = request.with_summaries();
@@ -111,7 +110,15 @@ fn capture(args: &Args, device: &Device) -> Result<Capture> {
     if let Some(bytes) = args.max_bytes {
         request = request.with_byte_budget(bytes);
     }
-    let mut capture = Capture::new(request);
+    let replaced = args.replace.iter().zip(references);
+    replaced.fold(Capture::new(request), |capture, (path, value)| {
+        capture.replace(path, value)
+    })
+}
+
+/// One for each `--replace`.
+fn references(args: &Args, device: &Device) -> Result<Vec<Tensor>> {
+    let mut references = Vec::new();
     if let Some(name) = &args.reference {
         let mut file = ObservationFile::open(name)?;
         for path in &args.replace {
@@ -122,8 +129,8 @@ fn capture(args: &Args, device: &Device) -> Result<Capture> {
             let Some((shape, TensorObservationData::F32(values))) = parts else {
                 bail!("{}: `{path}` is not a tensor of floats", name.display());
             };
-            capture = capture.replace(path, &Tensor::from_vec(values, shape, device)?);
+            references.push(Tensor::from_vec(values, shape, device)?);
         }
     }
-    Ok(capture)
+    Ok(references)
 }

@@ -43,7 +43,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     // A single GGUF file is replaced whole, so it may be its own output.
     let inputs = Some(files.files()).filter(|all| all[..] != [files.path()]);
     destination::check(&args.out, &inputs.unwrap_or_default())?;
-    args.model.set_threads()?;
+    crate::model::set_threads(args.model.threads)?;
     files.save_gguf(&args.out, args.model.options(Activations::Exact), &device)?;
 
     let (out, bytes) = (args.out.display(), args.out.metadata()?.len());

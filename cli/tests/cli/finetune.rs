@@ -398,3 +398,100 @@ fn checkpointing_activations_changes_no_bit_of_the_adapter() {
     .json();
     assert!(adapter(&model, "plain") == adapter(&model, "lean"));
 }
+
+fn perplexity(model: &TinyModel, folder: &str, flags: &[&str]) -> f64 {
+    let mut command = Command::new(model.command(&[]).get_program());
+    command.args([
+        "perplexity",
+        "--backend",
+        "cpu",
+        "--context",
+        "64",
+        "--text",
+        "eval.txt",
+        "--model",
+        folder,
+    ]);
+    command.args(flags).current_dir(model.path()).json()["perplexity"]
+        .as_f64()
+        .unwrap()
+}
+
+fn validated(model: &TinyModel, out: &str, flags: &str) -> Command {
+    fs::write(model.file("eval.txt"), "the heat once").unwrap();
+    let mut command = finetune(
+        model,
+        ("data.txt", TEXT),
+        out,
+        &format!("--context 16 {flags}"),
+    );
+    command.arg("--eval-data").arg(model.file("eval.txt"));
+    command
+}
+
+#[test]
+fn validation_scores_the_first_the_best_and_the_last_adapter() {
+    let model = TinyModel::new();
+    let flags = "--lr 0.05 --dropout 0.1 --steps 200 --eval-every 2 --patience 2";
+    let result = validated(&model, "out", flags).json();
+    let scores: Vec<f64> = serde_json::from_value(result["eval_losses"].clone()).unwrap();
+    let (last, best) = (
+        scores.len() - 1,
+        result["best_step"].as_u64().unwrap() as usize / 2,
+    );
+    assert!(
+        losses(&result).len() == 2 * last && last == best + 2 && last < 100,
+        "{result}"
+    );
+    for (at, flags) in [
+        (0, &[][..]),
+        (best, &["--adapter", "out/best"]),
+        (last, &["--adapter", "out"]),
+    ] {
+        assert!(
+            (perplexity(&model, ".", flags).ln() - scores[at]).abs() < 1e-4,
+            "{result}"
+        );
+    }
+    let plain = finetune(
+        &model,
+        ("data.txt", TEXT),
+        "plain",
+        "--context 16 --lr 0.05 --dropout 0.1 --steps 6",
+    )
+    .json();
+    assert_eq!(losses(&plain), losses(&result)[..6]);
+}
+
+#[test]
+fn a_full_run_resumes_and_saves_a_model_that_loads() {
+    let model = TinyModel::new();
+    model.set("config.json", "torch_dtype", "bfloat16".into());
+    let full = |out, flags| validated(&model, out, &format!("--full --lr 0.003 {flags}"));
+    let whole = full("whole", "--steps 6").json();
+    full("parts", "--steps 2").json();
+    assert_eq!(
+        losses(&full("parts", "--steps 6 --resume").json()),
+        losses(&whole)
+    );
+    let (first, last) = (
+        whole["eval_losses"][0].as_f64().unwrap(),
+        whole["eval_losses"][1].as_f64().unwrap(),
+    );
+    assert!(
+        last < first && (perplexity(&model, "parts", &[]).ln() - last).abs() < 1e-4,
+        "{whole}"
+    );
+    assert!(
+        fs::read_to_string(model.file("whole/config.json"))
+            .unwrap()
+            .contains("\"float32\"")
+    );
+
+    assert_stops(full("", "--overwrite"), "holds the model to be trained");
+    assert_stops(full("new", "--weights nf4"), "cannot train nf4 weights");
+    assert_stops(
+        validated(&model, "whole", "--lr 0.003 --resume"),
+        "had --full true",
+    );
+}

@@ -6,6 +6,8 @@ mod debugging;
 mod families;
 mod finetune;
 mod generate;
+#[cfg(feature = "wgpu")]
+mod graph;
 mod hub;
 mod perplexity;
 mod quantize;

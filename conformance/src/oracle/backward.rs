@@ -3,6 +3,7 @@
 use tensorjack::op::{self, BackwardOp};
 
 use super::bound::{Estimate, Precision, Sum};
+use super::channel_norm::batch_norm_gradients;
 use super::reduce::moments;
 use super::transformer::{attention_weights, cross_entropy, layer_norm, rms_norm, scores, softmax};
 use super::vision::{Window, padded_size, places};
@@ -54,6 +55,31 @@ pub fn apply(op: &BackwardOp, args: &[&Array]) -> Result<Vec<Estimate>, String> 
                 count_include_pad,
                 grad,
             )
+        }
+        (
+            &BackwardOp::Conv2dWeight {
+                kernel_size,
+                window,
+                groups,
+            },
+            [x, grad],
+        ) => {
+            let shape = [
+                grad.shape[1],
+                x.shape[1] / groups,
+                kernel_size[0],
+                kernel_size[1],
+            ];
+            conv_weight(
+                x,
+                shape,
+                windows(&x.shape, kernel_size, window),
+                groups,
+                grad,
+            )
+        }
+        (&BackwardOp::BatchNormTraining { eps }, [x, grad, weight]) => {
+            return Ok(batch_norm_gradients(x, grad, weight, eps).into());
         }
         _ => return Err(format!("the oracle does not know {op:?}")),
     };
@@ -155,7 +181,13 @@ fn loss(logits: &Array, target: &Array, ignored: i64, grad: &Array) -> Result<Es
 
 /// With a normalized row *z* and its gradient *g*, this is (*g* − mean *g* − *z* mean *g z*) / σ.
 /// A norm that does not centre its row lacks the middle term.
-fn norm(x: &Array, grad: &Array, weight: Option<&Array>, eps: f64, centres: bool) -> Estimate {
+pub(super) fn norm(
+    x: &Array,
+    grad: &Array,
+    weight: Option<&Array>,
+    eps: f64,
+    centres: bool,
+) -> Estimate {
     let (precision, width) = (Precision::of(grad.dtype), x.shape[x.rank() - 1]);
     let normalized = match centres {
         true => layer_norm(x, None, None, eps),
@@ -189,6 +221,35 @@ fn norm(x: &Array, grad: &Array, weight: Option<&Array>, eps: f64, centres: bool
         }));
     }
     Estimate::new(grad.dtype, &x.shape, pairs)
+}
+
+fn conv_weight(
+    x: &Array,
+    shape: [usize; 4],
+    [rows, columns]: [Window; 2],
+    groups: usize,
+    grad: &Array,
+) -> Estimate {
+    Estimate::from_fn(grad.dtype, &shape, |at| {
+        let (channel, mut sum) = (
+            at[0] / (shape[0] / groups) * shape[1] + at[1],
+            Sum::default(),
+        );
+        for image in 0..x.shape[0] {
+            for down in 0..grad.shape[2] {
+                let line = rows
+                    .source(down, at[2])
+                    .map(|row| x.position(&[image, channel, row, 0]));
+                let first = grad.position(&[image, at[0], down, 0]);
+                for across in 0..grad.shape[3] {
+                    let place = line.zip(columns.source(across, at[3]));
+                    let input = place.map_or(0.0, |(line, column)| x.get(line + column).float());
+                    sum.add(input * grad.get(first + across).float());
+                }
+            }
+        }
+        sum.estimate(Precision::of(grad.dtype))
+    })
 }
 
 fn max_pool(x: &Array, windows: [Window; 2], grad: &Array) -> Estimate {

@@ -6,6 +6,7 @@ mod algebra;
 mod arguments;
 mod backward;
 mod bound;
+mod channel_norm;
 mod create;
 mod einsum;
 mod elementwise;

@@ -1,11 +1,11 @@
-//! Convolution, pooling and batch norm.
+//! Convolution and pooling.
 
 use std::cmp::Ordering;
 
 use super::arguments::unknown;
 use super::bound::{Estimate, Precision, Sum};
+use super::channel_norm::{batch_norm, batch_norm_training, group_norm};
 use super::elementwise::extreme;
-use super::transformer::layer_norm;
 use crate::array::{Array, for_each_index};
 use crate::case::call::vision::{Call, Convolution, Pooling, Sizes};
 use crate::number::Number;
@@ -22,6 +22,9 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         (Call::AvgPool2d(pool), [x]) => avg_pool2d(x, pool)?,
         (&Call::BatchNorm { eps }, &[x, mean, var, weight, bias]) => {
             batch_norm(x, [mean, var, weight, bias], eps)
+        }
+        (&Call::BatchNormTraining { eps }, [x, weight, bias]) => {
+            return Ok(batch_norm_training(x, weight, bias, eps).into());
         }
         (Call::Conv3d(conv), [x, weight, ..]) => conv3d(x, weight, optional(2), conv)?,
         (Call::ConvTranspose1d(conv), [x, weight, ..]) => {
@@ -93,7 +96,7 @@ impl Window {
     }
 
     /// The input position under a tap, unless that is padding.
-    fn source(self, output: usize, tap: usize) -> Option<usize> {
+    pub fn source(self, output: usize, tap: usize) -> Option<usize> {
         let padded = output * self.stride + tap * self.dilation;
         padded.checked_sub(self.padding).filter(|&i| i < self.input)
     }
@@ -332,35 +335,4 @@ pub fn avg_pool2d(x: &Array, pool: &Pooling) -> Result<Estimate, String> {
         };
         sum.mean(divisor, Precision::of(x.dtype))
     }))
-}
-
-pub fn batch_norm(x: &Array, statistics: [&Array; 4], eps: f64) -> Estimate {
-    let epsilon = Precision::of(x.dtype).epsilon();
-    Estimate::from_fn(x.dtype, &x.shape, |at| {
-        let [mean, variance, weight, bias] = statistics.map(|array| array.get(at[1]).float());
-        let (x, scale) = (x.at(at).float(), weight / (variance + eps).sqrt());
-        // Wide enough for a kernel that folds the statistics into one scale and one shift.
-        let magnitude = (x.abs() + mean.abs()) * scale.abs() + bias.abs();
-        ((x - mean) * scale + bias, 8.0 * epsilon * magnitude)
-    })
-}
-
-fn group_norm(x: &Array, groups: usize, [weight, bias]: [Option<&Array>; 2], eps: f64) -> Estimate {
-    let rows = x.shape[0] * groups;
-    let normal = layer_norm(
-        &x.clone().reshaped(&[rows, x.len() / rows.max(1)]),
-        None,
-        None,
-        eps,
-    );
-    Estimate::from_fn(x.dtype, &x.shape, |at| {
-        let [scale, shift] = [(weight, 1.0), (bias, 0.0)]
-            .map(|(given, or)| given.map_or(or, |it| it.get(at[1]).float()));
-        let position = x.position(at);
-        let y = normal.exact.get(position).float() * scale + shift;
-        (
-            y,
-            normal.bound(position) * scale.abs() + Precision::of(x.dtype).ulps(2.0, y),
-        )
-    })
 }

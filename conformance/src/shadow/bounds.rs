@@ -24,7 +24,7 @@ pub(super) fn starts_rough(op: &Op) -> bool {
         Op::Primitive(Primitive::Matmul { .. })
             | Op::Product(_)
             | Op::Transformer(TransformerOp::Attention { .. })
-            | Op::Backward(BackwardOp::Attention { .. })
+            | Op::Backward(BackwardOp::Attention { .. } | BackwardOp::Conv2dWeight { .. })
             | Op::Vision(
                 VisionOp::Conv2d { .. }
                     | VisionOp::ConvTranspose2d { .. }

@@ -132,7 +132,8 @@ fn a_thousandth_off_is_caught_in_every_op_with_a_bound() {
     let ops = "arange randn reciprocal sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid silu softplus gelu \
         div floor_divide pow sum mean prod logsumexp var cumsum scatter_add index_add matmul linear softmax \
         log_softmax layer_norm rms_norm rope attention cross_entropy conv2d conv_transpose2d avg_pool2d batch_norm \
-        cross_entropy_backward layer_norm_backward rms_norm_backward max_pool2d_backward avg_pool2d_backward";
+        cross_entropy_backward layer_norm_backward rms_norm_backward max_pool2d_backward avg_pool2d_backward \
+        conv2d_weight_backward";
     let off: Kernel = |c| {
         let y = c.right()?;
         if y.dtype() == DType::F32 {

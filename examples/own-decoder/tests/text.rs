@@ -78,7 +78,9 @@ fn an_adapter_learns_a_text_and_loads_into_a_new_model() -> Result {
     let refused = Finetune::new(&mut trained, &tokenizer, &data, options.clone()).err();
     assert!(refused.is_some_and(|error| error.to_string().contains("no LoRA adapter")));
     LoraConfig::new(4).attach(&mut trained, 0)?;
-    let losses = Finetune::new(&mut trained, &tokenizer, &data, options)?.run(|_| {})?;
+    let losses = Finetune::new(&mut trained, &tokenizer, &data, options)?
+        .run(|_| {})?
+        .losses;
 
     let mut model = model()?;
     let score = |model: &Decoder| Perplexity::measure(model, &tokenizer, TEXT, None, |_| {});

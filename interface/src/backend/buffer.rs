@@ -28,6 +28,13 @@ impl Buffer {
         })
     }
 
+    /// A number that no other storage has while this one lives.
+    pub fn id(&self) -> usize {
+        self.0
+            .as_ref()
+            .map_or(0, |storage| Arc::as_ptr(storage).addr())
+    }
+
     /// Whether another handle holds the same storage.
     pub fn is_shared(&self) -> bool {
         self.0

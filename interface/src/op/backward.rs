@@ -12,7 +12,7 @@ use super::check::{Check, Specs};
 use super::primitive::ScatterMode;
 use super::steps::widen;
 use super::transformer::{TransformerOp, ignored};
-use super::vision::patches::{divisors, windows};
+use super::vision::patches::{divisors, weight_gradient, windows};
 use super::vision::{VisionOp, Window};
 use super::{attention_backward, transformer, vision};
 use crate::backend::{Buffer, Operand};
@@ -51,6 +51,14 @@ pub enum BackwardOp {
         ceil_mode: bool,
         count_include_pad: bool,
     },
+    /// `(x, grad)`: the gradient of the weight. That of `x` is a transposed convolution.
+    Conv2dWeight {
+        kernel_size: [usize; 2],
+        window: Window,
+        groups: usize,
+    },
+    /// `(x, grad, weight)`: the gradients of `x`, the weight and the bias, from that of the first result.
+    BatchNormTraining { eps: f64 },
 }
 
 pub(super) fn name(op: &BackwardOp) -> &'static str {
@@ -61,6 +69,8 @@ pub(super) fn name(op: &BackwardOp) -> &'static str {
         BackwardOp::RmsNorm { .. } => "rms_norm_backward",
         BackwardOp::MaxPool2d { .. } => "max_pool2d_backward",
         BackwardOp::AvgPool2d { .. } => "avg_pool2d_backward",
+        BackwardOp::Conv2dWeight { .. } => "conv2d_weight_backward",
+        BackwardOp::BatchNormTraining { .. } => "batch_norm_training_backward",
     }
 }
 
@@ -105,22 +115,45 @@ pub(super) fn infer(backward: &BackwardOp, check: Check<'_>) -> Result<Specs> {
         } => {
             let [grad] = check.operands()?;
             let [batch, channels, ..] = check.ranked::<4>("the gradient", grad)?;
-            let shape = [batch, channels, height, width];
-            checked_numel(op, &shape)?;
-            let x = [Operand::new(
-                Buffer::NONE,
-                Layout::dense(&shape),
-                grad.dtype(),
-            )];
+            let x = [stand_in(op, &[batch, channels, height, width], grad)?];
             let pool = VisionOp::AvgPool2d {
                 kernel_size,
                 window,
                 ceil_mode,
                 count_include_pad,
             };
-            gradients(check, &x, &vision::infer(&pool, forward(&x))?, grad)
+            gradients(check, &x, &vision::infer(&pool, forward(&x))?[0], grad)
+        }
+        BackwardOp::Conv2dWeight {
+            kernel_size: [rows, columns],
+            window,
+            groups,
+        } => {
+            let [x, grad] = check.operands()?;
+            let [_, channels, ..] = check.ranked::<4>("the input", x)?;
+            let [_, filters, ..] = check.ranked::<4>("the gradient", grad)?;
+            let shape = [filters, channels / groups.max(1), rows, columns];
+            let inputs = [x.clone(), stand_in(op, &shape, x)?];
+            let result = vision::infer(&VisionOp::Conv2d { window, groups }, forward(&inputs))?;
+            gradients(check, &inputs[1..], &result[0], grad)
+        }
+        BackwardOp::BatchNormTraining { eps } => {
+            let [x, grad, weight] = check.operands()?;
+            let inputs = [x, weight, weight].map(Clone::clone);
+            let results = vision::infer(&VisionOp::BatchNormTraining { eps }, forward(&inputs))?;
+            gradients(check, &inputs, &results[0], grad)
         }
     }
+}
+
+/// An operand of the forward op that the backward one lacks, in the dtype of `like`.
+fn stand_in(op: &str, shape: &[usize], like: &Operand) -> Result<Operand> {
+    checked_numel(op, shape)?;
+    Ok(Operand::new(
+        Buffer::NONE,
+        Layout::dense(shape),
+        like.dtype(),
+    ))
 }
 
 /// The gradients of `operands`, if `grad` can be that of `result`.
@@ -151,7 +184,9 @@ pub(super) fn broadcast(op: &BackwardOp, call: &mut Broadcast<'_>) {
         | BackwardOp::LayerNorm { .. }
         | BackwardOp::RmsNorm { .. }
         | BackwardOp::MaxPool2d { .. }
-        | BackwardOp::AvgPool2d { .. } => {}
+        | BackwardOp::AvgPool2d { .. }
+        | BackwardOp::Conv2dWeight { .. }
+        | BackwardOp::BatchNormTraining { .. } => {}
     }
 }
 
@@ -184,6 +219,12 @@ pub(super) fn decompose(op: &BackwardOp, inputs: &[Tensor]) -> Result<Vec<Tensor
             count_include_pad,
             ..
         } => avg_pool(input_size, kernel_size, window, count_include_pad, &last()?),
+        BackwardOp::Conv2dWeight {
+            kernel_size,
+            window,
+            groups,
+        } => weight_gradient(&widen(&inputs[0])?, kernel_size, window, groups, &last()?),
+        BackwardOp::BatchNormTraining { eps } => return vision::batch::gradients(inputs, eps),
     };
     Ok(vec![gradient?])
 }

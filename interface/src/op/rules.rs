@@ -10,7 +10,7 @@ use super::{
     Op, backward, copy, create, elementwise, index, linalg, math, primitive, product, quantized,
     reduction, resample, signal, transformer, view, vision,
 };
-use crate::backend::Operand;
+use crate::backend::{Buffer, Operand};
 use crate::dispatch;
 use crate::error::require;
 use crate::shape::checked_numel;
@@ -40,6 +40,20 @@ impl Op {
             Self::Linalg(op) => linalg::name(op),
         }
     }
+
+    /// Checks a call on operands of these shapes and dtypes, and gives those of its results.
+    pub fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let operand = |spec: &Spec| {
+            checked_numel(self.name(), spec.shape())?;
+            Ok(Operand::new(
+                Buffer::NONE,
+                Layout::dense(spec.shape()),
+                spec.dtype(),
+            ))
+        };
+        let operands = inputs.iter().map(operand).collect::<Result<Vec<_>>>()?;
+        Ok(outputs(self, &operands)?.into_vec())
+    }
 }
 
 /// Checks a call and gives the shape and dtype of each result.
@@ -59,7 +73,7 @@ pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
         Op::Index(op) => one(index::infer(op, check)?),
         Op::Product(op) => one(product::infer(op, check)?),
         Op::Transformer(op) => one(transformer::infer(op, check)?),
-        Op::Vision(op) => one(vision::infer(op, check)?),
+        Op::Vision(op) => vision::infer(op, check)?,
         Op::Quantized(op) => one(quantized::infer(op, check)?),
         Op::Backward(op) => backward::infer(op, check)?,
         Op::Math(op) => one(math::infer(op, check)?),
@@ -148,7 +162,7 @@ pub(crate) fn decompose(
         Op::Index(op) => index::decompose(op, inputs, output).map(one),
         Op::Product(op) => product::decompose(op, inputs, output).map(one),
         Op::Transformer(op) => transformer::decompose(op, inputs).map(one),
-        Op::Vision(op) => vision::decompose(op, inputs, output).map(one),
+        Op::Vision(op) => vision::decompose(op, inputs, output),
         Op::Quantized(op) => quantized::decompose(op, inputs, output).map(one),
         Op::Backward(op) => backward::decompose(op, inputs),
         Op::Math(op) => math::decompose(*op, inputs).map(one),

@@ -170,6 +170,7 @@ impl Tensor {
         if expected == 0 {
             return Ok(Vec::new());
         }
+        self.device.chain.allow_read(self)?;
         let backend = self.device.backend();
         let bytes = if self.layout().is_dense() {
             backend.download(&self.operand)?
@@ -223,6 +224,12 @@ impl Tensor {
     /// Runs an op given as data, with its results on `device`.
     pub fn apply(op: &Op, inputs: &[&Self], device: &Device) -> Result<Vec<Self>> {
         Ok(dispatch::run(op, device, inputs)?.into_vec())
+    }
+
+    /// As [`apply`](Self::apply), giving up the operands, so that a result may take the buffer of
+    /// one that no other handle holds.
+    pub fn apply_owned(op: &Op, mut inputs: Vec<Self>, device: &Device) -> Result<Vec<Self>> {
+        Ok(dispatch::run_lent(op, device, &mut inputs)?.into_vec())
     }
 
     /// Runs an op of your own, on the device of its operands.

@@ -1,6 +1,5 @@
 //! Named tensors in files, mapped into memory and read on demand.
 
-mod mapped;
 mod open;
 mod pickle;
 mod pytorch;
@@ -12,10 +11,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use mapped::Region;
 pub use safetensors::save_safetensors;
 pub(crate) use stored::{Encoding, Stored};
 use tensorjack::{Device, Result, Tensor};
+pub(crate) use tensorjack_files::Region;
 use tensorjack_files::malformed;
 
 type Naming = Box<dyn Fn(&str) -> String + Send + Sync>;

@@ -74,29 +74,20 @@ impl BatchNorm {
 
     fn by_batch(&self, x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
         check_size(x, 1, weight.numel())?;
-        let by_channel = x.transpose(0, 1)?;
-        let rows = by_channel.flatten(1, -1)?;
-        if rows.size(1)? < 2 {
+        let count = x.numel() / weight.numel().max(1);
+        if count < 2 {
             let problem = format!(
                 "training needs more than one value for each channel, got shape {:?}",
                 x.shape()
             );
             return Err(CoreError::invalid_argument("batch_norm", problem));
         }
-        let seen = rows.detach()?;
-        for (running, now) in [
-            (&self.mean, seen.mean([1], false)?),
-            (&self.variance, seen.var([1], false, 1)?),
-        ] {
+        let [y, mean, variance] = x.batch_norm_training(weight, bias, self.eps)?;
+        let unbiased = variance.detach()?.mul(count as f64 / (count - 1) as f64)?;
+        for (running, now) in [(&self.mean, mean.detach()?), (&self.variance, unbiased)] {
             running.update(|old| old.lerp(&now.cast(old.dtype())?, self.momentum))?;
         }
-        // As a norm of rows, both passes have a backend's fused kernels.
-        rows.layer_norm(None, None, self.eps)?
-            .mul(&weight.unsqueeze(1)?)?
-            .add(&bias.unsqueeze(1)?)?
-            .reshape(by_channel.shape())?
-            .transpose(0, 1)?
-            .contiguous()
+        Ok(y)
     }
 }
 

@@ -25,7 +25,6 @@ pub use layer::{Lambda, Layer, Sequential};
 pub use linear::{Adapter, Linear};
 pub use mode::{Mode, eval_mode, train_mode};
 pub use norm::{LayerNorm, RmsNorm};
-pub(crate) use recurrent::unstack;
 pub use recurrent::{Gru, Lstm, RecurrentOptions, Rnn};
 pub use resize::{Pool, Upsample};
 pub(crate) use slot::AdapterSlot;

@@ -6,6 +6,8 @@ use super::layer::{check_size, in_layer};
 use crate::settings::check_sizes;
 use crate::{Builder, Dropout, Init, Parameter, impl_module};
 
+const GRU_GATES: usize = 3;
+
 /// The sizes and settings of an [`Rnn`], a [`Gru`] or an [`Lstm`].
 ///
 /// Inputs are `[batch, steps, inputs]`, outputs `[batch, steps, directions * hidden]`, and states
@@ -71,6 +73,8 @@ type Cell<'a, const STATES: usize> =
 struct Direction {
     weights: Vec<Parameter>,
     biases: Vec<Parameter>,
+    /// Whether the cell only adds its two projections, so that one bias can stand for both.
+    sums_projections: bool,
 }
 impl_module!(Direction { weights, biases });
 
@@ -82,12 +86,14 @@ impl Direction {
         backwards: bool,
         cell: Cell<'_, STATES>,
     ) -> Result<Tensor> {
-        let biases = self
-            .biases
-            .iter()
-            .map(|it| it.like(x))
-            .collect::<Result<Vec<_>>>()?;
-        let mut steps = unstack(&x.linear(&self.weights[0], biases.first())?)?;
+        let biases = self.biases.iter().map(|it| it.like(x));
+        let mut biases = biases.collect::<Result<Vec<_>>>()?;
+        if let (true, [first, second]) = (self.sums_projections, &*biases) {
+            biases = vec![first.add(second)?];
+        }
+        let projected = x.linear(&self.weights[0], biases.first())?;
+        let steps = (0..x.size(0)?).map(|step| projected.select(0, step));
+        let mut steps = steps.collect::<Result<Vec<_>>>()?;
         let count = steps.len();
         for done in 0..count {
             let step = &mut steps[if backwards { count - 1 - done } else { done }];
@@ -98,19 +104,8 @@ impl Direction {
             )?;
             *step = states[0].clone();
         }
-        Tensor::stack(&steps, 1)
+        Tensor::stack(&steps, 0)
     }
-}
-
-/// The slices along dim 1. Each one's gradient is padded to the size that it was cut from, so cutting
-/// by halves keeps the backward pass from growing with the square of the length.
-pub(crate) fn unstack(x: &Tensor) -> Result<Vec<Tensor>> {
-    let len = x.size(1)?;
-    if len == 1 {
-        return Ok(vec![x.squeeze(1)?]);
-    }
-    let halves = x.split([len / 2, len - len / 2], 1)?;
-    Ok([unstack(&halves[0])?, unstack(&halves[1])?].concat())
 }
 
 #[derive(Debug, Clone)]
@@ -152,6 +147,7 @@ impl Stack {
             };
             let bias = |of| builder.parameter(&format!("bias_{of}_l{layer}{side}"), [rows], init);
             Ok(Direction {
+                sums_projections: gates != GRU_GATES,
                 weights: [("ih", inputs), ("hh", hidden)]
                     .into_iter()
                     .map(weight)
@@ -189,7 +185,12 @@ impl Stack {
                     "expected some steps and states of {shape:?}, got {steps} steps and {given:?}"
                 )));
             }
-            let (mut x, mut last, sides) = (x.clone(), Vec::new(), self.options.directions());
+            // With the steps first, each one is contiguous.
+            let (mut x, mut last, sides) = (
+                x.transpose(0, 1)?.contiguous()?,
+                Vec::new(),
+                self.options.directions(),
+            );
             for (layer, directions) in self.directions.chunks(sides).enumerate() {
                 let input = if layer == 0 {
                     x
@@ -202,11 +203,14 @@ impl Stack {
                     outputs.push(direction.run(&input, &mut states, side == 1, cell)?);
                     last.push(states);
                 }
-                x = Tensor::cat(&outputs, 2)?;
+                x = match outputs.len() {
+                    1 => outputs.swap_remove(0),
+                    _ => Tensor::cat(&outputs, 2)?,
+                };
             }
             let last =
                 each(|state| Tensor::stack(&Vec::from_iter(last.iter().map(|it| &it[state])), 0))?;
-            Ok((x.observe(&self.path)?, last))
+            Ok((x.transpose(0, 1)?.contiguous()?.observe(&self.path)?, last))
         })
     }
 }
@@ -258,7 +262,7 @@ impl_module!(Gru { stack });
 impl Gru {
     /// A net with the parameters `weight_ih_l0` and so on.
     pub fn new(builder: &Builder, options: RecurrentOptions) -> Result<Self> {
-        Stack::new(builder, options, 3).map(|stack| Self { stack })
+        Stack::new(builder, options, GRU_GATES).map(|stack| Self { stack })
     }
 
     /// The last layer's output at each step, and the last state.
@@ -266,7 +270,7 @@ impl Gru {
         let (output, [state]) =
             self.stack
                 .run(x, state.map(|it| [it]), &|input, own, [state]| {
-                    let (input, own) = (gates::<3>(input)?, gates::<3>(own)?);
+                    let (input, own) = (gates::<GRU_GATES>(input)?, gates::<GRU_GATES>(own)?);
                     let [reset, update] = each(|gate| input[gate].add(&own[gate])?.sigmoid())?;
                     let new = reset.mul(&own[2])?.add(&input[2])?.tanh()?;
                     Ok([state.sub(&new)?.mul(&update)?.add(&new)?])

@@ -2,8 +2,6 @@
 
 use tensorjack::{CoreError, LossReduction, Result, Tensor};
 
-use crate::layers::unstack;
-
 /// Stands for the logarithm of 0, which would make the gradients NaN.
 const IMPOSSIBLE: f64 = -1e30;
 
@@ -58,7 +56,9 @@ pub fn ctc_loss(
 
     let mut paths =
         Tensor::zeros([batch, 1], dtype, device)?.pad([[0, 0], [0, states - 1]], IMPOSSIBLE)?;
-    for (step, emitted) in unstack(&emitted.clamp_min(IMPOSSIBLE)?)?.iter().enumerate() {
+    let emitted = emitted.clamp_min(IMPOSSIBLE)?;
+    for step in 0..emitted.size(1)? {
+        let emitted = &emitted.select(1, step)?;
         let shifted = |by: usize| {
             paths
                 .pad([[0, 0], [by, 0]], IMPOSSIBLE)?

@@ -33,12 +33,13 @@ fn read(path: &Path) -> Result<RgbImage> {
 
 /// Prepares image files for a model, to the bit as `transformers` does with Pillow.
 ///
-/// It takes the settings of a `ConvNextImageProcessor`, which is what ResNets come with.
+/// It takes settings of your own, or those of a `ConvNextImageProcessor`, which is what ResNets come with.
 #[derive(Debug, Clone)]
 pub struct ImageProcessor {
     /// `None` leaves the size as it is.
     side: Option<u32>,
-    crop_share: f64,
+    /// `None` squeezes the whole image into the square.
+    crop_share: Option<f64>,
     filter: Filter,
     scale: f64,
     mean: [f32; 3],
@@ -46,6 +47,25 @@ pub struct ImageProcessor {
 }
 
 impl ImageProcessor {
+    /// Scales the shorter side to `side`, of up to 8,192, and crops a square from the middle. Levels
+    /// from 0 to 1 then have `mean` taken off, and are divided by `deviation`.
+    pub fn new(side: u32, mean: [f32; 3], deviation: [f32; 3]) -> tensorjack::Result<Self> {
+        let is_sound = |(mean, deviation): (&f32, f32)| mean.is_finite() && deviation > 0.0;
+        if !(1..=MAX_SIDE).contains(&side) || !mean.iter().zip(deviation).all(is_sound) {
+            return Err(CoreError::invalid_config(format!(
+                "expected a side of 1 to {MAX_SIDE}, finite means and deviations above 0, got {side}, {mean:?} and {deviation:?}"
+            )));
+        }
+        Ok(Self {
+            side: Some(side),
+            crop_share: Some(1.0),
+            filter: Filter::Bilinear,
+            scale: 1.0 / 255.0,
+            mean,
+            deviation,
+        })
+    }
+
     /// Reads `preprocessor_config.json` in a model's folder.
     pub fn load(folder: impl AsRef<Path>) -> tensorjack::Result<Self> {
         let path = folder.as_ref().join("preprocessor_config.json");
@@ -58,6 +78,17 @@ impl ImageProcessor {
         let path = image.as_ref();
         let decoded = read(path)
             .map_err(|error| CoreError::io(format!("cannot read {}: {error:#}", path.display())))?;
+        self.prepare(decoded, device)
+    }
+
+    /// As [`pixels`](Self::pixels), from the contents of a file.
+    pub fn decode(&self, bytes: &[u8], device: &Device) -> tensorjack::Result<Tensor> {
+        let decoded = decode::decode(bytes)
+            .map_err(|error| CoreError::io(format!("cannot read the image: {error:#}")))?;
+        self.prepare(decoded, device)
+    }
+
+    fn prepare(&self, decoded: RgbImage, device: &Device) -> tensorjack::Result<Tensor> {
         let sized = self.resize(decoded);
         let shape = [1, 3, sized.height() as usize, sized.width() as usize];
         Tensor::from_vec(self.normalize(&sized), shape, device)
@@ -98,7 +129,7 @@ impl ImageProcessor {
         ensure!(!deviation.contains(&0.0), unsupported("image_std"));
         Ok(Self {
             side: get(json, "do_resize", true)?.then_some(side),
-            crop_share,
+            crop_share: (side < UNCROPPED_SIDE).then_some(crop_share),
             // Pillow's numbers for its filters.
             filter: match get(json, "resample", 3)? {
                 1 => Filter::Lanczos,
@@ -120,9 +151,9 @@ impl ImageProcessor {
         let Some(side) = self.side else {
             return image;
         };
-        let size = if side < UNCROPPED_SIDE {
+        let size = if let Some(crop_share) = self.crop_share {
             let short = u64::from(image.width().min(image.height()));
-            let new_short = (f64::from(side) / self.crop_share) as u64;
+            let new_short = (f64::from(side) / crop_share) as u64;
             [image.width(), image.height()].map(|len| new_short * u64::from(len) / short)
         } else {
             [side.into(); 2]

@@ -126,11 +126,7 @@ impl Gradients {
     ///
     /// Gives the norm that they had. If that is not finite they are left alone: skip the step, or stop.
     pub fn clip_norm(&mut self, max_norm: f64) -> Result<f64> {
-        if max_norm.is_nan() || max_norm <= 0.0 {
-            return Err(CoreError::invalid_config(format!(
-                "the largest norm must be above 0, got {max_norm}"
-            )));
-        }
+        check_norm(max_norm)?;
         let norm = self.norm()?;
         let factor = max_norm / (norm + 1e-6);
         if norm.is_finite() && factor < 1.0 {
@@ -139,10 +135,45 @@ impl Gradients {
         Ok(norm)
     }
 
+    /// As [`clip_norm`](Self::clip_norm), with no wait: the norm is a scalar on the device. If it is not
+    /// finite, the gradients are spoilt. No gradients at all are an error.
+    pub fn clip_on_device(&mut self, max_norm: f64) -> Result<Tensor> {
+        check_norm(max_norm)?;
+        let squares = self
+            .squares()?
+            .ok_or_else(|| CoreError::invalid_config("there are no gradients"))?;
+        let norm = squares.sum_all()?.sqrt()?;
+        if max_norm.is_finite() {
+            let factor = norm
+                .full_like(max_norm)?
+                .div(&norm.add(1e-6)?)?
+                .clamp_max(1.0)?;
+            for gradient in self.by_name.values_mut() {
+                gradient.mul_assign(
+                    &factor
+                        .to_device(gradient.device())?
+                        .cast(gradient.dtype())?,
+                )?;
+            }
+        }
+        Ok(norm)
+    }
+
     /// Their joint Euclidean norm. Waits for the device.
     pub fn norm(&self) -> Result<f64> {
+        let squares = self
+            .squares()?
+            .map_or(Ok(Vec::new()), |it| it.to_vec::<f32>())?;
+        Ok(squares
+            .into_iter()
+            .fold(0.0, |sum, it| sum + f64::from(it))
+            .sqrt())
+    }
+
+    /// The squared norm of each.
+    fn squares(&self) -> Result<Option<Tensor>> {
         let Some(device) = self.by_name.values().next().map(Tensor::device) else {
-            return Ok(0.0);
+            return Ok(None);
         };
         let squares = self.by_name.values().map(|each| {
             each.mul(each)?
@@ -150,9 +181,17 @@ impl Gradients {
                 .cast(DType::F32)?
                 .to_device(device)
         });
-        let squares = Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.to_vec::<f32>()?;
-        Ok(squares.into_iter().map(f64::from).sum::<f64>().sqrt())
+        Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0).map(Some)
     }
+}
+
+fn check_norm(max_norm: f64) -> Result<()> {
+    if max_norm.is_nan() || max_norm <= 0.0 {
+        return Err(CoreError::invalid_config(format!(
+            "the largest norm must be above 0, got {max_norm}"
+        )));
+    }
+    Ok(())
 }
 
 pub(super) fn trainable(model: &mut dyn Module) -> impl Iterator<Item = &mut Parameter> {

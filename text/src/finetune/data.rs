@@ -1,6 +1,8 @@
 //! Training examples from plain text or JSON Lines.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,16 +11,23 @@ use super::record::Record;
 use crate::tokenizer::Tokenizer;
 
 /// Training data, checked as far as it can be without a model.
+#[derive(Clone)]
 pub struct Dataset {
     path: PathBuf,
-    data: Data,
+    data: Arc<Data>,
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Dataset").field(&self.path).finish()
+    }
 }
 
 impl Dataset {
     /// Reads plain text, or JSON Lines with `text`, `prompt` and `completion`, or `messages`.
     pub fn read(path: impl Into<PathBuf>) -> crate::Result<Self> {
         let path = path.into();
-        let data = Data::read(&path)?;
+        let data = Data::read(&path)?.into();
         Ok(Self { path, data })
     }
 

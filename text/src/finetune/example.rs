@@ -1,12 +1,11 @@
 //! Tokens cut into examples, and examples put into batches.
 
-use anyhow::Result;
-use tensorjack::Tensor;
+use tensorjack::{Device, Result, Tensor};
 use tensorjack_nn::CausalLm;
-
-use crate::ids::upload_ids;
+use tensorjack_train::Score;
 
 /// A run of tokens that the model reads at once.
+#[derive(Clone)]
 pub struct Example {
     pub ids: Vec<u32>,
     /// The token that follows each id, where it is to be learned.
@@ -49,18 +48,18 @@ impl Tokens {
 
 /// Examples side by side, padded on the right, where causal attention keeps padding from mattering.
 pub struct Batch {
-    pub ids: Tensor,
-    pub targets: Vec<Option<u32>>,
+    ids: Tensor,
+    targets: Vec<Option<u32>>,
 }
 
 impl Batch {
-    pub fn new(examples: &[&Example], model: &dyn CausalLm) -> Result<Self> {
+    pub fn new(examples: &[Example], device: &Device) -> Result<Self> {
         let width = examples
             .iter()
             .map(|example| example.ids.len())
             .max()
             .unwrap_or(0);
-        let (mut ids, mut targets) = (Vec::new(), Vec::new());
+        let (mut ids, mut targets) = (Vec::<u32>::new(), Vec::new());
         for (rows, example) in (1..).zip(examples) {
             ids.extend(&example.ids);
             ids.resize(rows * width, 0);
@@ -68,14 +67,14 @@ impl Batch {
             targets.resize(rows * width, None);
         }
         Ok(Self {
-            ids: upload_ids(&ids, model)?.reshape([examples.len(), width])?,
+            ids: Tensor::from_vec(ids, [examples.len(), width], device)?,
             targets,
         })
     }
 
-    /// How many tokens it has to learn.
-    pub fn learned(&self) -> usize {
-        self.targets.iter().flatten().count()
+    pub fn score(&self, model: &dyn CausalLm) -> Result<Score> {
+        let learned = self.targets.iter().flatten().count();
+        Ok(Score::new(model.loss(&self.ids, &self.targets)?, learned))
     }
 }
 

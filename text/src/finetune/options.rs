@@ -5,8 +5,10 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tensorjack_nn::Schedule;
+use tensorjack_train::TrainerOptions;
 
-use super::checkpoint;
+use super::Dataset;
+use crate::ModelFiles;
 use crate::error::{Result, ensure};
 
 const MAX_BATCH: usize = 1 << 12;
@@ -19,6 +21,16 @@ pub struct FinetuneOptions {
     pub out: PathBuf,
     /// What the adapter's config names as its base model.
     pub base_model: String,
+    /// Whether to train the model's own weights, and not an adapter. Lower the learning rate for it.
+    pub full: bool,
+    /// Where the model came from, so that a full run saves its config and tokenizer with it; nowhere.
+    pub source: Option<ModelFiles>,
+    /// What to validate on. The folder `best` then has what gave the lowest loss; nothing.
+    pub eval_data: Option<Dataset>,
+    /// Steps between validations; those between checkpoints.
+    pub eval_every: Option<usize>,
+    /// Stops after this many validations in a row that do not beat the best; never.
+    pub patience: Option<usize>,
     /// Optimizer steps in the whole run; 100.
     pub steps: usize,
     /// The learning rate of AdamW; 5e-4.
@@ -59,6 +71,11 @@ impl FinetuneOptions {
         Self {
             out: out.into(),
             base_model: String::new(),
+            full: false,
+            source: None,
+            eval_data: None,
+            eval_every: None,
+            patience: None,
             steps: 100,
             lr: 5e-4,
             warmup: 0,
@@ -84,11 +101,13 @@ impl FinetuneOptions {
     pub fn check(&self) -> Result<()> {
         let prefix = self.name_prefix;
         for (name, count, most) in [
-            ("steps", self.steps, u32::MAX as usize),
             ("context", self.context.unwrap_or(1), u32::MAX as usize),
             ("batch-size", self.batch_size, MAX_BATCH),
-            ("accumulate", self.accumulate, MAX_BATCH),
-            ("save-every", self.save_every, u32::MAX as usize),
+            (
+                "eval-every",
+                self.eval_every.unwrap_or(1),
+                u32::MAX as usize,
+            ),
         ] {
             ensure!(
                 (1..=most).contains(&count),
@@ -105,41 +124,63 @@ impl FinetuneOptions {
                 "{prefix}{name} is {amount}; expected a number that is not negative"
             );
         }
-        ensure!(
-            !(self.resume && self.overwrite),
-            "{prefix}resume and {prefix}overwrite exclude each other"
+        self.for_trainer(0).check()?;
+        let (out, is_ours) = (
+            self.out.display(),
+            self.overwrite || self.checkpoint().exists(),
         );
-        let out = self.out.display();
-        if self.checkpoint().exists() {
+        let (what, files): (_, &[_]) = match self.full {
+            true => (
+                "a model",
+                &["config.json", "model.safetensors", "model.gguf"],
+            ),
+            false => ("an adapter", &["adapter_model.safetensors"]),
+        };
+        if let Some(source) = self.source.as_ref().filter(|_| self.full) {
             ensure!(
-                self.resume || self.overwrite,
-                "{out} holds an earlier run; pass {prefix}resume to go on with it, or {prefix}overwrite to replace it"
-            );
-        } else {
-            ensure!(
-                self.overwrite || !self.out.join("adapter_model.safetensors").exists(),
-                "{out} holds an adapter and no checkpoint; pass {prefix}overwrite to replace it"
+                !source.is_saved_over_in(&self.out),
+                "{out} holds the model to be trained; pass another {prefix}out"
             );
         }
+        ensure!(
+            is_ours || !files.iter().any(|file| self.out.join(file).exists()),
+            "{out} holds {what} and no checkpoint; pass {prefix}overwrite to replace it"
+        );
         Ok(())
     }
 
     pub(super) fn checkpoint(&self) -> PathBuf {
-        self.out.join(checkpoint::FILE)
+        self.out.join("checkpoint.safetensors")
     }
 
-    pub(super) fn schedule(&self) -> Schedule {
-        let schedule = Schedule::new(self.lr).with_warmup(self.warmup);
+    pub(super) fn for_trainer(&self, context: usize) -> TrainerOptions {
+        let mut schedule = Schedule::new(self.lr).with_warmup(self.warmup);
         if self.cosine {
-            schedule.with_cosine_decay(self.steps)
-        } else {
-            schedule
+            schedule = schedule.with_cosine_decay(self.steps);
         }
+        let mut options = TrainerOptions::new(&self.out, self.steps, schedule);
+        options.accumulate = self.accumulate;
+        options.clip = (self.clip > 0.0).then_some(self.clip);
+        // No token may choose an expert.
+        options.allow_unused = self.full;
+        options.seed = self.seed;
+        // A step is long, so a wait after each costs nothing.
+        options.log_every = 1;
+        options.save_every = self.save_every;
+        options.validate_every = self.eval_every.or(Some(self.save_every));
+        options.patience = self.patience;
+        options.resume = self.resume;
+        options.overwrite = self.overwrite;
+        options.progress = false;
+        options.settings = self.settings(context);
+        options.name_prefix = self.name_prefix;
+        options
     }
 
     /// What a resumed run must repeat. Without `cosine` it may go on for more steps.
-    pub(super) fn settings(&self, context: usize) -> BTreeMap<String, Value> {
+    fn settings(&self, context: usize) -> BTreeMap<String, Value> {
         let own = [
+            ("full", json!(self.full.then_some(true))),
             ("lr", json!(self.lr)),
             ("warmup", json!(self.warmup)),
             ("cosine", json!(self.cosine)),

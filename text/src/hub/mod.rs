@@ -6,14 +6,14 @@ mod http;
 mod repository;
 mod settings;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 pub use repository::Download;
 use repository::{Progress, Repository};
 use settings::Settings;
 
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::model_files::ModelFiles;
 
 type Check = dyn Fn(&Path) -> Result<()> + Send + Sync;
@@ -70,6 +70,27 @@ impl Hub {
             }
             _ => path.into(),
         })
+    }
+
+    /// One file, such as `onnx/model.onnx`, of the model `[OWNER/]NAME[@REVISION]`. The model's other
+    /// files go into the same folders. A file that is in the cache needs no network.
+    pub fn fetch_file(&self, model: &str, file: &str) -> Result<PathBuf> {
+        ensure!(
+            is_name(model),
+            "{model:?} is not a Hugging Face name such as OWNER/NAME"
+        );
+        let repository = Repository::new(model, &self.settings, &self.progress);
+        if let Some(snapshot) = repository.cached_snapshot() {
+            if snapshot.join(file).is_file() {
+                return Ok(snapshot.join(file));
+            }
+            repository.pin(&snapshot);
+        }
+        repository.require_network(&format!("{file} of {model}"))?;
+        let path = repository
+            .download(file)
+            .with_context(|| format!("cannot download {model}"))?;
+        Ok(path.with_context(|| format!("{model} has no {file}"))?)
     }
 }
 

@@ -224,7 +224,13 @@ pub(crate) fn multiply<'a>(
     let rectangle = rectangle(
         sizes,
         (BLOCK_FLOATS / depth).clamp(width, 512),
-        width.max(column_step),
+        // A tile takes panels two at a time where it can.
+        (if sizes.columns >= 8 * width {
+            2 * width
+        } else {
+            width
+        })
+        .max(column_step),
     );
     let packed_len = depth * rectangle[1].min(sizes.columns).next_multiple_of(width);
     let state = || Ok((Block::of::<f32>(packed_len)?, <[Scratch; 8]>::default()));

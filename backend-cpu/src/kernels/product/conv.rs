@@ -1,77 +1,153 @@
-//! Convolution, as a product whose right matrix is read straight from the image's windows.
+//! Convolution, its transpose and its weight's gradient, as gathered products over a padded image.
+
+use std::collections::BTreeMap;
 
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::Window;
-use tensorjack::{Result, Spec};
+use tensorjack::{DType, Layout, Result, Spec};
 
-use super::add_bias;
-use super::blocked::{self, Right, Sizes};
-use super::tile::Rows;
+use super::gathered::{Offsets, Product, grid, steps};
+use super::{add_bias, patches};
 use crate::cpu::Cpu;
-use crate::input::{Input, Scratch};
-use crate::kernels::copy::{contiguous, f32_rows};
-use crate::kernels::pool::within_image;
-use crate::walk::copy_run;
+use crate::input::Input;
+use crate::kernels::copy::dense_f32;
+use crate::kernels::rows_a_task;
+use crate::memory::out_of_memory;
+use crate::parallel;
 
-/// For each image and group, a row for each channel and kernel tap, and a column for each window.
-struct Patches<'a> {
-    pixels: &'a [f32],
-    /// Channels in a group, and the height and the width of the image.
-    size: [usize; 3],
-    kernel: [usize; 2],
-    window: Window,
-    /// The height and the width of the result.
-    windows: [usize; 2],
+/// Filters are the lanes of a vector, so fewer than this in a group would waste most of it.
+pub(crate) const LEAST_FILTERS: usize = 12;
+/// Fewer windows than this do not repay packing the weight.
+const LEAST_WINDOWS: usize = 60;
+
+/// A kernel's way along one axis.
+#[derive(Clone, Copy)]
+pub(crate) struct Slide {
+    pub(crate) stride: usize,
+    pub(crate) padding: usize,
+    pub(crate) dilation: usize,
 }
 
-impl Right for Patches<'_> {
-    fn along_depth(&self) -> bool {
-        false
+impl Slide {
+    fn of(window: Window) -> [Self; 2] {
+        [0, 1].map(|axis| Self {
+            stride: window.stride[axis],
+            padding: window.padding[axis],
+            dilation: window.dilation[axis],
+        })
     }
+}
 
-    fn line<'s>(
-        &'s self,
-        matrix: usize,
-        line: usize,
-        start: usize,
-        len: usize,
-        scratch: &'s mut Scratch,
-    ) -> &'s [f32] {
-        let ([channels, height, width], [_, across], window) =
-            (self.size, self.windows, self.window);
-        let taps = self.kernel[0] * self.kernel[1];
-        let plane =
-            &self.pixels[(matrix * channels + line / taps) * height * width..][..height * width];
-        if taps == 1 && window.stride == [1, 1] && window.padding == [0, 0] {
-            return &plane[start..start + len];
-        }
-        let (rows, top) = within_image(
-            window,
-            0,
-            line % taps / self.kernel[1],
-            height,
-            self.windows[0],
-        );
-        let (columns, left) = within_image(window, 1, line % self.kernel[1], width, across);
-        let out = scratch.values::<f32>(len);
-        out.fill(0.0);
-        for row in (start / across).max(rows.start)..(start + len).div_ceil(across).min(rows.end) {
-            let (first, end) = (
-                (row * across + columns.start).max(start),
-                (row * across + columns.end).min(start + len),
-            );
-            if first < end {
-                let y = top + (row - rows.start) * window.stride[0];
-                let x = left + (first - row * across - columns.start) * window.stride[1];
-                copy_run(
-                    &plane[y * width + x..],
-                    window.stride[1],
-                    &mut out[first - start..end - start],
-                );
-            }
-        }
-        out
+/// A contiguous `f32` copy of `x` with zeros before and after each axis past the channels.
+fn padded(cpu: &Cpu, x: &Operand, pads: &[[usize; 2]]) -> Result<Operand> {
+    let x = dense_f32(cpu, x)?;
+    if pads.as_flattened().iter().all(|&pad| pad == 0) {
+        return Ok(x.into_owned());
     }
+    let (input, mut shape) = (Input::new(&x)?, x.shape().to_vec());
+    for (size, [before, after]) in shape[2..].iter_mut().zip(pads) {
+        *size = size.saturating_add(*before).saturating_add(*after);
+    }
+    let bytes = shape
+        .iter()
+        .try_fold(size_of::<f32>(), |bytes, &size| bytes.checked_mul(size));
+    let (bytes, layout) = (
+        bytes.ok_or_else(|| out_of_memory(usize::MAX))?,
+        Layout::dense(&shape),
+    );
+    let (strides, (&width, outer)) = (
+        layout.strides(),
+        x.shape()[2..].split_last().expect("an axis"),
+    );
+    let corner: usize = pads
+        .iter()
+        .zip(&strides[2..])
+        .map(|(pad, stride)| pad[0] * stride)
+        .sum();
+    let lines = grid(
+        outer
+            .iter()
+            .zip(&strides[2..])
+            .map(|(&size, &stride)| steps(size, stride)),
+    );
+    let (from, plane) = (input.elements::<f32>(), strides[1]);
+    let buffer = cpu.filled(bytes, |out| {
+        let out = bytemuck::cast_slice_mut(out);
+        parallel::chunks(
+            out,
+            rows_a_task(plane) * plane,
+            |(), first, chunk: &mut [f32]| {
+                let mut rows = from[first / plane * lines.len() * width..].chunks_exact(width);
+                for out in chunk.chunks_exact_mut(plane) {
+                    out.fill(0.0);
+                    for (line, row) in lines.iter().zip(&mut rows) {
+                        out[corner + line..][..width].copy_from_slice(row);
+                    }
+                }
+                Ok(())
+            },
+        )
+    })?;
+    Ok(Operand::new(buffer, layout, DType::F32))
+}
+
+/// The image under `slides`, and where each window's elements lie in it, a row for each window.
+fn windows(
+    cpu: &Cpu,
+    x: &Operand,
+    slides: &[Slide],
+    weight: &[usize],
+    counts: &[usize],
+) -> Result<(Operand, Offsets)> {
+    let image = padded(
+        cpu,
+        x,
+        &Vec::from_iter(slides.iter().map(|it| [it.padding; 2])),
+    )?;
+    let dense = Layout::dense(image.shape());
+    let strides = dense.strides();
+    let along = |sizes: &[usize], dim: usize, step: fn(&Slide) -> usize| {
+        let axes = slides.iter().zip(&sizes[2..]).zip(&strides[2..]);
+        let axes =
+            axes.map(|((slide, &size), stride)| steps(size, step(slide).saturating_mul(*stride)));
+        grid([steps(sizes[dim], strides[dim])].into_iter().chain(axes))
+    };
+    let offsets = Offsets {
+        rows: along(counts, 0, |it| it.stride),
+        columns: along(weight, 1, |it| it.dilation),
+        group: weight[1] * strides[1],
+    };
+    Ok((image, offsets))
+}
+
+/// A dense `[batch, filters, ...]`, with a row for each position and a column for each of a group's filters.
+fn responses(shape: &[usize], groups: usize) -> Offsets {
+    let (plane, filters) = (shape[2..].iter().product::<usize>(), shape[1] / groups);
+    Offsets {
+        rows: grid([steps(shape[0], shape[1] * plane), steps(plane, 1)]),
+        columns: steps(filters, plane),
+        group: filters * plane,
+    }
+}
+
+/// A dense weight, with a column for each of a group's filters.
+fn filters(shape: &[usize], groups: usize) -> Offsets {
+    responses(&[&[1], shape].concat(), groups)
+}
+
+fn with_bias(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    output: &Spec,
+    fill: impl FnOnce(&mut [f32]) -> Result<()>,
+) -> Result<Buffer> {
+    cpu.filled_as_f32(output, |out| {
+        fill(out)?;
+        let plane = output.shape()[2..].iter().product();
+        inputs
+            .get(2)
+            .map_or(Ok(()), |bias| add_bias(cpu, bias, plane, out))
+    })
 }
 
 pub(crate) fn conv2d(
@@ -81,43 +157,194 @@ pub(crate) fn conv2d(
     groups: usize,
     output: &Spec,
 ) -> Result<Buffer> {
-    let (x, weight) = (f32_rows(cpu, &inputs[0])?, f32_rows(cpu, &inputs[1])?);
-    let (x, weight) = (contiguous(cpu, &x)?, contiguous(cpu, &weight)?);
-    let (x, weight) = (Input::new(&x)?, Input::new(&weight)?);
-    let (image, filters, windows) = (
-        x.shape(),
-        weight.shape(),
-        [output.shape()[2], output.shape()[3]],
+    let (x, weight, shape) = (inputs[0].shape(), inputs[1].shape(), output.shape());
+    let (plane, taps) = (shape[2] * shape[3], weight[2] * weight[3]);
+    // Such an image is the right matrix as it lies, and gives the result with no transposing.
+    let is_plain = taps == 1 && window.stride == [1, 1] && plane >= 512;
+    let is_mostly_padding = (0..2).any(|axis| window.padding[axis] > 4 * x[2 + axis]);
+    if is_plain
+        || is_mostly_padding
+        || shape[1] / groups < LEAST_FILTERS
+        || shape[0] * plane < LEAST_WINDOWS
+    {
+        return with_bias(cpu, inputs, output, |out| {
+            patches::conv2d(cpu, inputs, window, groups, output, out)
+        });
+    }
+    convolve(cpu, inputs, &Slide::of(window), groups, output)
+}
+
+/// Over as many axes as there are `slides`.
+pub(crate) fn convolve(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    slides: &[Slide],
+    groups: usize,
+    output: &Spec,
+) -> Result<Buffer> {
+    let weight = dense_f32(cpu, &inputs[1])?;
+    let (image, offsets) = windows(cpu, &inputs[0], slides, weight.shape(), output.shape())?;
+    let (image, weight) = (Input::new(&image)?, Input::new(&weight)?);
+    let product = Product {
+        level: cpu.level,
+        groups,
+        left: (image.elements(), offsets),
+        right: (weight.elements(), filters(weight.shape(), groups)),
+    };
+    // SAFETY: the places are those of a dense tensor.
+    with_bias(cpu, inputs, output, |out| unsafe {
+        product.write(&responses(output.shape(), groups), out)
+    })
+}
+
+pub(crate) fn weight_gradient(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    window: Window,
+    groups: usize,
+    output: &Spec,
+) -> Result<Buffer> {
+    let grad = dense_f32(cpu, &inputs[1])?;
+    let (image, mut offsets) = windows(
+        cpu,
+        &inputs[0],
+        &Slide::of(window),
+        output.shape(),
+        grad.shape(),
+    )?;
+    std::mem::swap(&mut offsets.rows, &mut offsets.columns);
+    let (image, grad) = (Input::new(&image)?, Input::new(&grad)?);
+    let product = Product {
+        level: cpu.level,
+        groups,
+        left: (image.elements(), offsets),
+        right: (grad.elements(), responses(grad.shape(), groups)),
+    };
+    // SAFETY: the places are those of a dense tensor.
+    cpu.filled_as_f32(output, |out| unsafe {
+        product.write(&filters(output.shape(), groups), out)
+    })
+}
+
+/// The results of a transposed convolution along one axis that lie at one offset from a multiple
+/// of the stride. They all come from the same taps.
+struct Phase {
+    first: usize,
+    count: usize,
+    /// Each tap, and the position that it reads for the first result.
+    taps: Vec<(usize, isize)>,
+}
+
+/// Those that have any taps.
+fn phases(slide: Slide, kernel: usize, size: usize) -> Vec<Phase> {
+    let (stride, mut phases) = (slide.stride as i64, BTreeMap::new());
+    for tap in 0..kernel {
+        let reach = tap as i64 * slide.dilation as i64 - slide.padding as i64;
+        let taps: &mut Vec<_> = phases.entry(reach.rem_euclid(stride) as usize).or_default();
+        taps.push((tap, -reach.div_euclid(stride) as isize));
+    }
+    let phase = |(first, taps): (usize, _)| Phase {
+        first,
+        count: (size - first).div_ceil(slide.stride),
+        taps,
+    };
+    phases
+        .into_iter()
+        .filter(|(first, _)| *first < size)
+        .map(phase)
+        .collect()
+}
+
+/// One product for each pair of phases, so that no inserted zero is multiplied.
+pub(crate) fn conv_transpose2d(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    window: Window,
+    groups: usize,
+    output: &Spec,
+) -> Result<Buffer> {
+    let (x, weight, shape) = (
+        inputs[0].shape(),
+        dense_f32(cpu, &inputs[1])?,
+        output.shape(),
     );
-    let pixels = &x.all()[x.layout.offset()..];
-    let patches = Patches {
-        pixels,
-        size: [filters[1], image[2], image[3]],
-        kernel: [filters[2], filters[3]],
-        window,
-        windows,
+    let (kernel, slides) = (&weight.shape()[2..], Slide::of(window));
+    let phases = [0, 1].map(|axis| phases(slides[axis], kernel[axis], shape[2 + axis]));
+    let pads = [0, 1].map(|axis| {
+        let reads = phases[axis]
+            .iter()
+            .flat_map(|it| it.taps.iter().map(|tap| (tap.1, it.count)));
+        reads
+            .fold([0; 2], |[before, after], (first, count)| {
+                let past = first + count as isize - x[2 + axis] as isize;
+                [before.max(-first), after.max(past)]
+            })
+            .map(|pad| pad as usize)
+    });
+    let image = padded(cpu, &inputs[0], &pads)?;
+    let (channels, filters) = (x[1] / groups, shape[1] / groups);
+    let layouts = [image.shape(), weight.shape(), shape].map(Layout::dense);
+    let [in_image, in_weight, in_result] = layouts.each_ref().map(Layout::strides);
+    let (image, weight) = (Input::new(&image)?, Input::new(&weight)?);
+    let write = |pair: [&Phase; 2], out: &mut [f32]| {
+        let positions = |strides: &[usize], steps_by: [usize; 2]| {
+            let axes = [0, 1].map(|axis| {
+                steps(
+                    pair[axis].count,
+                    steps_by[axis].saturating_mul(strides[2 + axis]),
+                )
+            });
+            grid([steps(x[0], strides[0])].into_iter().chain(axes))
+        };
+        let taps = |channel: usize, place: &dyn Fn(usize, (usize, isize)) -> usize| {
+            let axes = [0, 1].map(|axis| {
+                pair[axis]
+                    .taps
+                    .iter()
+                    .map(|&tap| place(axis, tap))
+                    .collect()
+            });
+            grid([steps(channels, channel)].into_iter().chain(axes))
+        };
+        let left = Offsets {
+            rows: positions(in_image, [1; 2]),
+            columns: taps(in_image[1], &|axis, (_, first)| {
+                pads[axis][0].wrapping_add_signed(first) * in_image[2 + axis]
+            }),
+            group: channels * in_image[1],
+        };
+        let right = Offsets {
+            rows: taps(in_weight[0], &|axis, (tap, _)| tap * in_weight[2 + axis]),
+            columns: steps(filters, in_weight[1]),
+            group: channels * in_weight[0],
+        };
+        let places = Offsets {
+            rows: positions(in_result, window.stride),
+            columns: steps(filters, in_result[1]),
+            group: filters * in_result[1],
+        };
+        let product = Product {
+            level: cpu.level,
+            groups,
+            left: (image.elements(), left),
+            right: (weight.elements(), right),
+        };
+        // SAFETY: the places are those of a slice of a dense tensor.
+        unsafe {
+            product.write(
+                &places,
+                &mut out[pair[0].first * in_result[2] + pair[1].first..],
+            )
+        }
     };
-    let depth = filters[1..].iter().product();
-    let sizes = Sizes {
-        batch: image[0] * groups,
-        rows: filters[0] / groups,
-        depth,
-        columns: windows[0] * windows[1],
-    };
-    let filters = Rows {
-        values: &weight.all()[weight.layout.offset()..],
-        stride: depth,
-    };
-    cpu.filled_as_f32(output, |out| {
-        blocked::multiply(
-            cpu.level,
-            sizes,
-            |matrix| filters.from(matrix % groups * sizes.rows, 0),
-            &patches,
-            out,
-        )?;
-        inputs
-            .get(2)
-            .map_or(Ok(()), |bias| add_bias(cpu, bias, sizes.columns, out))
+    with_bias(cpu, inputs, output, |out| {
+        if (0..2).any(|axis| phases[axis].len() < window.stride[axis]) {
+            out.fill(0.0);
+        }
+        phases[0].iter().try_for_each(|down| {
+            phases[1]
+                .iter()
+                .try_for_each(|across| write([down, across], out))
+        })
     })
 }

@@ -1,23 +1,25 @@
 //! Matrix products: plain, with a weight, as convolutions, and with packed weights.
 
 pub(crate) mod blocked;
+pub(crate) mod conv;
 pub(crate) mod dot;
 pub(crate) mod tile;
 
 mod batched;
-mod conv;
 mod exact;
 mod formats;
+mod gathered;
 mod int8;
 mod packed;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
+mod patches;
 mod unpack;
 
 use std::borrow::Cow;
 
 use blocked::{Right, Sizes};
-pub(crate) use conv::conv2d;
+use gathered::{Offsets, Product, steps};
 pub(crate) use packed::{dequantize, packed_embedding, packed_linear, packed_matmul};
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{DType, Layout, Result, Spec};
@@ -264,6 +266,13 @@ pub(crate) fn linear(cpu: &Cpu, inputs: &[Operand], output: &Spec) -> Result<Buf
                 x.with_rows(out.len() / x.rows, |sizes, x| {
                     batched::linear(sizes, x, &weight, out)
                 })?;
+            } else if let Some(weight) = weight
+                .rows(0)
+                .filter(|_| suits_columns(cpu, x.rows, out.len() / x.rows))
+            {
+                x.with_rows(out.len() / x.rows, |sizes, x| {
+                    as_columns(cpu, sizes, x, weight, out)
+                })?;
             } else {
                 x.multiply(cpu, &weight.transposed(), out)?;
             }
@@ -272,6 +281,45 @@ pub(crate) fn linear(cpu: &Cpu, inputs: &[Operand], output: &Spec) -> Result<Buf
             .get(2)
             .map_or(Ok(()), |bias| add_bias(cpu, bias, 1, out))
     })
+}
+
+/// Whether `rows` fill most lanes of one panel, and are too few to repay packing a weight.
+fn suits_columns(cpu: &Cpu, rows: usize, columns: usize) -> bool {
+    (17..=64).contains(&rows)
+        && columns >= 4 * rows
+        && 3 * rows >= 2 * rows.next_multiple_of(cpu.level.lanes())
+}
+
+/// A weight times the transpose of `x`, so that `x` is what is packed.
+fn as_columns(
+    cpu: &Cpu,
+    sizes: Sizes,
+    x: Rows<'_>,
+    weight: Rows<'_>,
+    out: &mut [f32],
+) -> Result<()> {
+    let offsets = |rows, columns| Offsets {
+        rows,
+        columns,
+        group: 0,
+    };
+    let depth = || steps(sizes.depth, 1);
+    let product = Product {
+        level: cpu.level,
+        groups: 1,
+        left: (
+            weight.values,
+            offsets(steps(sizes.columns, weight.stride), depth()),
+        ),
+        right: (x.values, offsets(depth(), steps(sizes.rows, x.stride))),
+    };
+    // SAFETY: the places are those of a dense matrix.
+    unsafe {
+        product.write(
+            &offsets(steps(sizes.columns, 1), steps(sizes.rows, sizes.columns)),
+            out,
+        )
+    }
 }
 
 /// Adds each element of `bias` in turn to a run of `out`, over and over.

@@ -7,7 +7,7 @@ use crate::kernels::vector::{self, MAX_LANES};
 use crate::parallel::Disjoint;
 use crate::simd::{Isa, Level, Vector, array, dispatch, with_vectors};
 
-/// Rows in a tile. With two vectors a row, that is twelve sums in registers.
+/// Rows in a tile. With two vectors a row, that is twelve sums in registers for each panel.
 pub(crate) const ROWS: usize = 6;
 
 /// Columns in a panel.
@@ -122,27 +122,40 @@ impl<'a> Region<'a> {
     }
 }
 
-/// `N` rows of `left` times one panel.
+/// `N` rows of `left` times `P` panels.
 #[inline(always)]
-fn tile<I: Isa, const N: usize>(
+fn tile<I: Isa, const N: usize, const P: usize>(
     isa: I,
     left: [&[f32]; N],
-    panel: &[f32],
+    panels: [&[f32]; P],
     mul_add: &impl Fn(I::Vector, I::Vector, I::Vector) -> I::Vector,
-) -> [[I::Vector; 2]; N] {
-    let lanes = isa.lanes();
-    let depth = panel.len() / (2 * lanes);
-    assert!(left.iter().all(|row| row.len() >= depth));
-    let mut sums = [[isa.splat(0); 2]; N];
-    for (step, columns) in panel.chunks_exact(2 * lanes).enumerate() {
-        let (low, high) = (isa.load(columns), isa.load(&columns[lanes..]));
+) -> [[[I::Vector; 2]; N]; P] {
+    let (lanes, depth) = (isa.lanes(), left[0].len());
+    assert!(
+        left.iter().all(|row| row.len() >= depth)
+            && panels.iter().all(|it| it.len() >= depth * 2 * lanes)
+    );
+    let mut sums = [[[isa.splat(0); 2]; N]; P];
+    for step in 0..depth {
+        let columns: [_; P] = array(
+            #[inline(always)]
+            |panel| {
+                // SAFETY: `step` is below `depth`, and every panel was checked to have that many.
+                let columns = unsafe {
+                    panels[panel].get_unchecked(step * 2 * lanes..(step + 1) * 2 * lanes)
+                };
+                [isa.load(columns), isa.load(&columns[lanes..])]
+            },
+        );
         for row in 0..N {
             // SAFETY: `step` is below `depth`, and every row was checked to be that long.
             let x = isa.splat_float(unsafe { *left[row].get_unchecked(step) });
-            sums[row] = [
-                mul_add(x, low, sums[row][0]),
-                mul_add(x, high, sums[row][1]),
-            ];
+            for (sums, [low, high]) in sums.iter_mut().zip(columns) {
+                sums[row] = [
+                    mul_add(x, low, sums[row][0]),
+                    mul_add(x, high, sums[row][1]),
+                ];
+            }
         }
     }
     sums
@@ -202,15 +215,27 @@ fn band<I: Isa, const N: usize>(
         #[inline(always)]
         |line| left.row((row + line).min(out.rows - 1), panels.depth),
     );
-    for panel in 0..out.columns.div_ceil(width) {
+    let values = |panel: usize| &panels.values[panel * panels.stride..][..panels.depth * width];
+    // Two panels at once halve the loads of the left matrix.
+    let count = out.columns.div_ceil(width);
+    let paired = if I::MANY_REGISTERS && N == ROWS {
+        count / 2 * 2
+    } else {
+        0
+    };
+    for panel in (0..paired).step_by(2) {
+        let columns = [panel * width, (panel + 1) * width];
+        columns
+            .iter()
+            .for_each(|&column| out.prefetch([row, column], N));
+        let [first, second] = tile(isa, rows, [values(panel), values(panel + 1)], mul_add);
+        out.put(isa, [row, columns[0]], first, add);
+        out.put(isa, [row, columns[1]], second, add);
+    }
+    for panel in paired..count {
         out.prefetch([row, panel * width], N);
-        let values = &panels.values[panel * panels.stride..][..panels.depth * width];
-        out.put(
-            isa,
-            [row, panel * width],
-            tile(isa, rows, values, mul_add),
-            add,
-        );
+        let [sums] = tile(isa, rows, [values(panel)], mul_add);
+        out.put(isa, [row, panel * width], sums, add);
     }
 }
 

@@ -26,6 +26,10 @@ pub(crate) enum Call {
         #[serde(default = "usual_eps")]
         eps: f64,
     },
+    BatchNormTraining {
+        #[serde(default = "usual_eps")]
+        eps: f64,
+    },
 }
 
 pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tensor>> {
@@ -52,6 +56,9 @@ pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tens
         (Call::AvgPool2d(pool), [x]) => x.avg_pool2d(pool_options(pool).map_err(invalid)?),
         (&Call::BatchNorm { eps }, [x, mean, var, weight, bias]) => {
             x.batch_norm(mean, var, weight, bias, eps)
+        }
+        (&Call::BatchNormTraining { eps }, [x, weight, bias]) => {
+            return Ok(x.batch_norm_training(weight, bias, eps)?.into());
         }
         (Call::Conv3d(conv), [x, weight] | [x, weight, _]) => x.conv3d(
             weight,

@@ -320,3 +320,70 @@ pub fn avg_pool2d() -> Vec<Form> {
     forms.extend(pools[..2].iter().map(uncounted));
     forms
 }
+
+pub fn conv2d_weight() -> Vec<Form> {
+    let call =
+        |scope, label, x: [usize; 4], [filters, groups]: [usize; 2], sizes: [[usize; 2]; 4]| {
+            let [kernel_size, stride, padding, dilation] = sizes;
+            let [height, width] = [0, 1].map(|i| {
+                (x[2 + i] + 2 * padding[i] - dilation[i] * (kernel_size[i] - 1) - 1) / stride[i] + 1
+            });
+            let window = Window {
+                stride,
+                padding,
+                dilation,
+            };
+            form(scope, label, &[&x, &[x[0], filters, height, width]]).applying(
+                BackwardOp::Conv2dWeight {
+                    kernel_size,
+                    window,
+                    groups,
+                },
+            )
+        };
+    let plain = |side| [[side; 2], [1; 2], [side / 2; 2], [1; 2]];
+    let main = call(
+        Grid,
+        "padded",
+        [2, 3, 7, 9],
+        [4, 1],
+        [[3, 2], [1, 1], [1, 2], [1, 1]],
+    );
+    let mut forms = vec![
+        main.clone(),
+        main.with_wide_gradient(1),
+        call(
+            Floats,
+            "strided-dilated",
+            [2, 4, 12, 11],
+            [6, 2],
+            [[2, 3], [3, 2], [2, 1], [2, 3]],
+        ),
+        call(Once, "depthwise", [2, 17, 9, 9], [34, 17], plain(3)),
+        call(Once, "pointwise", [3, 67, 5, 7], [33, 1], plain(1)),
+        call(Once, "tiles", [2, 5, 13, 12], [134, 1], plain(3)),
+        call(
+            Once,
+            "patches",
+            [2, 3, 35, 33],
+            [17, 1],
+            [[16; 2], [16; 2], [0; 2], [1; 2]],
+        ),
+        call(Floats, "many-windows", [3, 1, 40, 41], [2, 1], plain(3))
+            .fill_all(Fill::Between(0.5, 1.5)),
+        call(Once, "many-images", [MANY, 1, 1, 2], [1, 1], plain(1)),
+        call(Once, "empty", [0, 3, 5, 5], [4, 1], plain(3)),
+    ];
+    forms.extend(main.non_finite(60));
+    forms
+}
+
+/// The forward op's calls, each with a gradient in place of the bias.
+pub fn of_batch_norm(forward: Vec<Form>) -> Vec<Form> {
+    let without_bias = |mut call: Form| {
+        call.operands.pop();
+        call
+    };
+    let forms = forward.into_iter().map(without_bias).collect();
+    of_norm(forms, |eps| BackwardOp::BatchNormTraining { eps })
+}

@@ -331,6 +331,8 @@ impl Form {
         let out: &[&str] = match op {
             "sort" | "topk" => &["values", "indices"],
             "attention_backward" => &["grad_q", "grad_k", "grad_v"],
+            "batch_norm_training" => &["y", "mean", "variance"],
+            "batch_norm_training_backward" => &["grad_x", "grad_weight", "grad_bias"],
             _ => &["y"],
         };
         case.outputs = out.iter().map(|name| name.to_string()).collect();

@@ -83,6 +83,8 @@ pub fn entries() -> Vec<Entry> {
     linear.extend([
         form(Floats, "vector", &[&[37], &[67, 37], &[67]]),
         form(Floats, "tiles-bias", &[&[35, 40], &[67, 40], &[67]]),
+        form(Layouts, "some-rows", &[&[29, 70], &[131, 70], &[131]]),
+        form(Once, "some-long-rows", &[&[47, 1100], &[190, 1100]]),
         form(Once, "bias-alone", &[&[3, 0], &[5, 0], &[5]]),
         form(Floats, "long-inner", &[&[2, 5000], &[3, 5000]]).fill_all(one_sign),
     ]);

@@ -55,6 +55,21 @@ fn conv2d() -> Vec<Form> {
         ),
         form(Once, "pointwise-strided", &[&[2, 5, 7, 7], &[3, 5, 1, 1]]).set("stride", [2, 2]),
         form(Once, "tiles", &[&[1, 16, 19, 33], &[17, 16, 3, 3]]).set("padding", [1, 1]),
+        form(
+            Floats,
+            "many-filters",
+            &[&[2, 6, 19, 17], &[38, 3, 3, 2], &[38]],
+        )
+        .set("groups", 2)
+        .set("stride", [2, 3])
+        .set("padding", [2, 1])
+        .set("dilation", [2, 3]),
+        form(
+            Once,
+            "many-deep-filters",
+            &[&[7, 131, 3, 3], &[67, 131, 3, 3]],
+        )
+        .set("padding", [1, 1]),
         form(Once, "stem", &[&[1, 3, 23, 23], &[8, 3, 7, 7]])
             .set("stride", [2, 2])
             .set("padding", [3, 3]),
@@ -86,6 +101,20 @@ fn conv_transpose2d() -> Vec<Form> {
         form(Once, "tiles", &[&[1, 33, 9, 11], &[33, 5, 4, 4]])
             .set("stride", [2, 2])
             .set("padding", [1, 1]),
+        form(
+            Floats,
+            "many-filters",
+            &[&[2, 6, 5, 4], &[6, 19, 3, 4], &[38]],
+        )
+        .set("groups", 2)
+        .set("stride", [2, 3])
+        .set("padding", [2, 1])
+        .set("output_padding", [1, 2])
+        .set("dilation", [3, 2]),
+        form(Once, "stride-past-kernel", &[&[2, 5, 3, 4], &[5, 67, 1, 2]])
+            .set("stride", [2, 5])
+            .set("padding", [0, 3])
+            .set("output_padding", [1, 4]),
         form(Floats, "deep", &[&[1, 1000, 2, 2], &[1000, 2, 2, 2]])
             .fill_all(Fill::Between(0.5, 1.5)),
         form(Once, "empty", &[&[0, 3, 5, 5], &[3, 4, 3, 3]]),

@@ -81,6 +81,14 @@ impl Tensor {
         self.run(VisionOp::BatchNorm { eps }, &[mean, var, weight, bias])
     }
 
+    /// [`batch_norm`](Self::batch_norm) by each channel's own mean and variance, which come after the
+    /// result. The variance has no correction.
+    pub fn batch_norm_training(&self, weight: &Self, bias: &Self, eps: f64) -> Result<[Self; 3]> {
+        let op = VisionOp::BatchNormTraining { eps }.into();
+        let results = Self::apply(&op, &[self, weight, bias], self.device())?;
+        Ok(core::array::from_fn(|index| results[index].clone()))
+    }
+
     /// Normalizes each of `groups` runs of channels in each example, then scales and shifts each channel.
     pub fn group_norm(
         &self,

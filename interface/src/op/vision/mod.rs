@@ -1,6 +1,7 @@
 //! Convolution, pooling and batch norm.
 #![allow(missing_docs, reason = "each variant documents its fields")]
 
+pub(super) mod batch;
 mod methods;
 mod options;
 pub(super) mod patches;
@@ -8,7 +9,9 @@ mod transposed;
 mod volume;
 pub(super) mod window;
 
+use alloc::vec;
 use alloc::vec::Vec;
+use core::ops::RangeInclusive;
 
 pub use options::{ConvOptions, Pool1dOptions, PoolOptions};
 use patches::{convolve, divisors, totals, windows};
@@ -18,7 +21,7 @@ pub use window::Window;
 use window::{check_groups, filtered, pool, slide, spread};
 
 use super::broadcast::Broadcast;
-use super::check::{Check, Takes};
+use super::check::{Check, Specs, Takes, one};
 use super::steps::{along_dim, widen};
 use crate::error::require;
 use crate::{Result, Spec, Tensor};
@@ -60,6 +63,8 @@ pub enum VisionOp {
     },
     /// `(x, weight?, bias?)`, of any rank from 2. There is no bias without a weight.
     GroupNorm { num_groups: usize, eps: f64 },
+    /// `(x, weight, bias)`, of any rank from 2: the result, and each channel's mean and variance.
+    BatchNormTraining { eps: f64 },
 }
 
 pub(super) fn name(op: &VisionOp) -> &'static str {
@@ -71,12 +76,13 @@ pub(super) fn name(op: &VisionOp) -> &'static str {
         VisionOp::BatchNorm { .. } => "batch_norm",
         VisionOp::Conv3d { .. } => "conv3d",
         VisionOp::GroupNorm { .. } => "group_norm",
+        VisionOp::BatchNormTraining { .. } => "batch_norm_training",
     }
 }
 
-pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Spec> {
+pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Specs> {
     let op = check.op;
-    match *vision {
+    let result = match *vision {
         VisionOp::Conv2d { window, groups } => {
             let ([x, weight], bias) = check.operands_and_option()?;
             let [batch, channels, height, width] = check.ranked("the input", x)?;
@@ -128,17 +134,13 @@ pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Spec> {
             pool(check, kernel_size, window, ceil_mode)
         }
         VisionOp::BatchNorm { eps } => {
-            let [x, statistics @ ..] = check.operands::<5>()?;
-            check.same_dtype(x, statistics, Takes::Floats)?;
-            check.eps(eps)?;
-            let channels = check.size(x, 1)?;
-            for (role, vector) in ["the mean", "the variance", "the weight", "the bias"]
-                .into_iter()
-                .zip(statistics)
-            {
-                check.shaped(role, vector, &[channels])?;
-            }
-            Ok(x.spec())
+            let roles = ["the mean", "the variance", "the weight", "the bias"];
+            check_norm(check, eps, &roles, 5..=5).map(|(x, _)| x)
+        }
+        VisionOp::BatchNormTraining { eps } => {
+            let (x, channels) = check_norm(check, eps, AFFINE, 3..=3)?;
+            let statistic = Spec::new([channels], x.dtype());
+            return Ok(Specs::More(vec![x, statistic.clone(), statistic]));
         }
         VisionOp::Conv3d {
             stride,
@@ -155,25 +157,40 @@ pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Spec> {
             },
         ),
         VisionOp::GroupNorm { num_groups, eps } => {
-            let [x, affine @ ..] = check.inputs else {
-                return Err(check.wrong_count(1));
-            };
-            require!(affine.len() <= 2, op, "expected at most 3 operands");
-            check.same_dtype(x, affine, Takes::Floats)?;
-            check.eps(eps)?;
-            let channels = check.size(x, 1)?;
+            let (x, channels) = check_norm(check, eps, AFFINE, 1..=3)?;
             let divides = num_groups > 0 && channels.is_multiple_of(num_groups);
             require!(
                 divides,
                 op,
                 "{channels} channels do not make {num_groups} groups"
             );
-            for (role, vector) in ["the weight", "the bias"].into_iter().zip(affine) {
-                check.shaped(role, vector, &[channels])?;
-            }
-            Ok(x.spec())
+            Ok(x)
         }
+    };
+    result.map(one)
+}
+
+const AFFINE: &[&str] = &["the weight", "the bias"];
+
+/// The first operand and its channels, for each of which the other operands have a value.
+fn check_norm(
+    check: Check<'_>,
+    eps: f64,
+    roles: &[&str],
+    operands: RangeInclusive<usize>,
+) -> Result<(Spec, usize)> {
+    let given = check.inputs.len();
+    if !operands.contains(&given) {
+        return Err(check.wrong_count(given.clamp(*operands.start(), *operands.end())));
     }
+    let (x, vectors) = (&check.inputs[0], &check.inputs[1..]);
+    check.same_dtype(x, vectors, Takes::Floats)?;
+    check.eps(eps)?;
+    let channels = check.size(x, 1)?;
+    for (role, vector) in roles.iter().zip(vectors) {
+        check.shaped(role, vector, &[channels])?;
+    }
+    Ok((x.spec(), channels))
 }
 
 pub(super) fn broadcast(op: &VisionOp, _call: &mut Broadcast<'_>) {
@@ -184,11 +201,12 @@ pub(super) fn broadcast(op: &VisionOp, _call: &mut Broadcast<'_>) {
         | VisionOp::AvgPool2d { .. }
         | VisionOp::BatchNorm { .. }
         | VisionOp::Conv3d { .. }
-        | VisionOp::GroupNorm { .. } => {}
+        | VisionOp::GroupNorm { .. }
+        | VisionOp::BatchNormTraining { .. } => {}
     }
 }
 
-pub(super) fn decompose(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Result<Tensor> {
+pub(super) fn decompose(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Result<Vec<Tensor>> {
     let inputs = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
     let x = &inputs[0];
     let per_channel = |position: usize| along_dim(&inputs[position], 1, x.rank());
@@ -200,7 +218,7 @@ pub(super) fn decompose(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Resu
         }
     };
     let size = || [output.shape()[2], output.shape()[3]];
-    match *op {
+    let result = match *op {
         VisionOp::Conv2d { window, groups } => {
             with_bias(convolve(x, &inputs[1], window, groups, size())?)
         }
@@ -250,5 +268,7 @@ pub(super) fn decompose(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Resu
             }
             with_bias(normal)
         }
-    }
+        VisionOp::BatchNormTraining { eps } => return batch::normalize(&inputs, eps),
+    };
+    Ok(vec![result?])
 }

@@ -88,3 +88,33 @@ pub(super) fn convolve(
     });
     join(bands.collect::<Result<_>>()?, 2)
 }
+
+/// Copies out the windows of a few images at a time, or of a few rows of one.
+pub(in crate::op) fn weight_gradient(
+    x: &Tensor,
+    kernel: [usize; 2],
+    window: Window,
+    groups: usize,
+    grad: &Tensor,
+) -> Result<Tensor> {
+    let ([batch, filters, height, width], channels) = (grad.sizes()?, x.size(1)? / groups);
+    let patches = windows(x, kernel, window, [height, width], 0.0)?.permute([1, 4, 5, 0, 2, 3])?;
+    let (grad, depth) = (grad.transpose(0, 1)?, channels * kernel[0] * kernel[1]);
+    let line_bytes = (groups * depth).saturating_mul(width * x.dtype().size());
+    let lines = (block_bytes(x.device(), PATCH_BYTES) / line_bytes).max(1);
+    let images = (lines / height).max(1);
+    let mut total = Tensor::zeros([groups, filters / groups, depth], x.dtype(), x.device())?;
+    for image in (0..batch).step_by(images) {
+        for line in (0..height).step_by(lines) {
+            let (images, lines) = (images.min(batch - image), lines.min(height - line));
+            let part = |all: &Tensor, rows| {
+                all.narrow(-3, image, images)?
+                    .narrow(-2, line, lines)?
+                    .reshape([groups, rows, images * lines * width])
+            };
+            let patches = part(&patches, depth)?.transpose(1, 2)?;
+            total.add_assign(&part(&grad, filters / groups)?.matmul(&patches)?)?;
+        }
+    }
+    total.reshape([filters, channels, kernel[0], kernel[1]])
+}

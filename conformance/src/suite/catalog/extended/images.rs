@@ -1,8 +1,8 @@
-//! Resampling, group norm, and convolution and pooling over one axis or three.
+//! Resampling, group norm, convolution and pooling over one axis or three, and the ops of training on images.
 
 use crate::suite::catalog::Scope::{Floats, Grid, Once, Widths};
 use crate::suite::catalog::entry::{Entry, entry};
-use crate::suite::catalog::{FLOATS, Form, form, sized};
+use crate::suite::catalog::{FLOATS, Form, backward, form, sized};
 use crate::suite::values::Fill;
 
 const IMAGES: &[usize] = &[2, 2, 5, 7];
@@ -17,6 +17,15 @@ pub fn entries() -> Vec<Entry> {
             .set("stride", [2, 1, 3])
             .set("dilation", [3, 1, 2]),
         form(Widths, "grouped", &[&[2, 6, 5, 4, 7], &[4, 3, 3, 2, 3]]).set("groups", 2),
+        form(
+            Floats,
+            "many-filters",
+            &[&[2, 4, 5, 4, 7], &[34, 2, 2, 3, 2], &[34]],
+        )
+        .set("groups", 2)
+        .set("stride", [2, 1, 3])
+        .set("padding", [1, 0, 2])
+        .set("dilation", [3, 1, 2]),
         form(Once, "empty", &[&[0, 2, 3, 3, 3], &[3, 2, 2, 2, 2]]),
     ];
     let line = form(Grid, "strided", &[&[2, 4, 7], &[4, 3, 5], &[6]])
@@ -79,9 +88,33 @@ pub fn entries() -> Vec<Entry> {
             FLOATS,
             [&group_norm[..], &normed.non_finite(40)].concat(),
         ),
+        entry("batch_norm_training", FLOATS, batch_norm_training()),
+        entry(
+            "batch_norm_training_backward",
+            FLOATS,
+            backward::of_batch_norm(batch_norm_training()),
+        ),
+        entry("conv2d_weight_backward", FLOATS, backward::conv2d_weight()),
         entry("interpolate", FLOATS, interpolate()),
         entry("grid_sample", FLOATS, grid_sample()),
     ]
+}
+
+fn batch_norm_training() -> Vec<Form> {
+    let call = |scope, label, shape: &[usize]| {
+        form(scope, label, &[shape, &shape[1..2], &shape[1..2]]).set("eps", 1e-5)
+    };
+    let main = call(Grid, "2x3x5x8", &[2, 3, 5, 8]);
+    let mut forms = vec![
+        main.clone(),
+        call(Widths, "rank-2", &[5, 67]).set("eps", 0.1),
+        call(Widths, "small-planes", &[37, 19, 2, 1]),
+        call(Floats, "offset-mean", &[3, 2, 1031]).fill(0, Fill::Between(99.0, 101.0)),
+        call(Once, "no-channels", &[2, 0, 3]),
+        call(Once, "no-images", &[0, 3, 2]),
+    ];
+    forms.extend(main.non_finite(100));
+    forms
 }
 
 fn interpolate() -> Vec<Form> {

@@ -6,23 +6,24 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 use tensorjack::Result;
-use tensorjack_files::{failed, malformed, open, refuse_lfs_pointer};
+
+use crate::errors::{failed, malformed, open, refuse_lfs_pointer};
 
 /// Bytes of a mapped file, whose pages leave resident memory when it is dropped.
 ///
 /// A weight that is converted, repacked or sent to a GPU is thus held once, not twice.
 #[derive(Clone)]
-pub(crate) struct Region {
+pub struct Region {
     map: Arc<Mmap>,
     range: Range<usize>,
 }
 
 impl Region {
     /// The whole of a file.
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         let file = open(path)?;
         // SAFETY: the mapping is read-only. Nothing can stop another process from writing to the
-        // file; `Checkpoint` states that it must not, and this crate replaces files by renaming.
+        // file; callers state that it must not, and this crate replaces files by renaming.
         let map = unsafe { Mmap::map(&file) }.map_err(|error| failed("map", path, error))?;
         if map.is_empty() {
             return Err(malformed(
@@ -38,7 +39,7 @@ impl Region {
     }
 
     /// `len` bytes from `start`, or `None` if they are not all there.
-    pub(crate) fn part(&self, start: usize, len: usize) -> Option<Self> {
+    pub fn part(&self, start: usize, len: usize) -> Option<Self> {
         start
             .checked_add(len)
             .filter(|&end| end <= self.range.len())?;

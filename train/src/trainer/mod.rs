@@ -1,0 +1,162 @@
+//! The training loop.
+
+mod checkpoint;
+mod folder;
+mod history;
+mod options;
+mod report;
+mod run;
+mod score;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+
+use checkpoint::Progress;
+pub use history::{Event, History, Step, Validation};
+pub use options::TrainerOptions;
+use report::Listener;
+pub use score::Score;
+use tensorjack::{Device, Result};
+use tensorjack_nn::{Module, Optimizer, eval_mode};
+
+use crate::error::ensure;
+use crate::{Error, Loader};
+
+type Export<'a, M> = Box<dyn FnMut(&M, &Path) -> Result<()> + 'a>;
+
+/// Trains a model of type `M` on batches of type `B`.
+///
+/// Its folder gets `checkpoint.safetensors` to resume from, the last model as `model.safetensors`,
+/// the best one under `best`, and TensorBoard's files under `logs`.
+#[must_use]
+pub struct Trainer<'a, M, B> {
+    model: &'a mut M,
+    optimizer: Box<dyn Optimizer + 'a>,
+    loader: Loader<B>,
+    validation: Option<Loader<B>>,
+    export: Option<Export<'a, M>>,
+    listener: Option<Listener<'a>>,
+    options: TrainerOptions,
+    progress: Progress,
+    /// That of the first parameter to be trained.
+    device: Device,
+    /// The step of this run's checkpoint on disk.
+    saved_step: Option<usize>,
+    /// Keeps other runs out of the folder.
+    _lock: File,
+}
+
+impl<'a, M: Module, B: Send + 'static> Trainer<'a, M, B> {
+    /// Makes the folder, and takes up its checkpoint if `options` say so.
+    ///
+    /// A checkpoint leaves frozen parameters out, so build them as before.
+    pub fn new(
+        model: &'a mut M,
+        optimizer: impl Optimizer + 'a,
+        loader: Loader<B>,
+        options: TrainerOptions,
+    ) -> Result<Self, Error> {
+        options.check()?;
+        let trained = model.parameters().into_iter().find(|it| !it.is_frozen());
+        let trained = trained
+            .ok_or_else(|| Error::new("there is nothing to train: every parameter is frozen"))?;
+        let (device, lock) = (
+            trained.value().device().clone(),
+            folder::claim(&options.out)?,
+        );
+        // Another run may have ended there meanwhile.
+        options.check()?;
+        let (mut optimizer, mut saved_step) = (Box::new(optimizer), None);
+        let mut progress = Progress::new(&options, loader.settings());
+        let path = options.out.join(folder::CHECKPOINT);
+        if options.resume && path.exists() {
+            let resumed = progress.resume(&path, &options, model, &mut *optimizer, &device);
+            resumed.map_err(|error| {
+                error.within(format_args!("cannot resume from {}", path.display()))
+            })?;
+            saved_step = Some(progress.history.losses.len());
+        }
+        Ok(Self {
+            model,
+            optimizer,
+            loader,
+            validation: None,
+            export: None,
+            listener: None,
+            options,
+            progress,
+            device,
+            saved_step,
+            _lock: lock,
+        })
+    }
+
+    /// Scores the model on the first epoch of `loader` from time to time, in eval mode.
+    pub fn with_validation(self, loader: Loader<B>) -> Self {
+        Self {
+            validation: Some(loader),
+            ..self
+        }
+    }
+
+    /// Writes the last and the best model into the folder that it is given, in place of `model.safetensors`.
+    pub fn with_export(self, export: impl FnMut(&M, &Path) -> Result<()> + 'a) -> Self {
+        Self {
+            export: Some(Box::new(export)),
+            ..self
+        }
+    }
+
+    /// Hears of each step and each validation.
+    pub fn with_listener(self, listener: impl FnMut(Event<'_>) + 'a) -> Self {
+        Self {
+            listener: Some(Box::new(listener)),
+            ..self
+        }
+    }
+
+    /// The model, with the checkpoint's values if the run was resumed.
+    pub fn model(&self) -> &M {
+        self.model
+    }
+
+    /// What the checkpoint had measured. A new run has nothing.
+    pub fn history(&self) -> &History {
+        &self.progress.history
+    }
+
+    /// Text of your own that each checkpoint keeps. A resumed run starts with the checkpoint's.
+    pub fn notes_mut(&mut self) -> &mut BTreeMap<String, String> {
+        &mut self.progress.notes
+    }
+
+    /// Takes the remaining steps, and leaves the last model in eval mode.
+    ///
+    /// A model is saved only after it has given a finite loss. When a loss or a gradient is not
+    /// finite, this fails and the last good checkpoint stays; the model in memory is then spoilt.
+    pub fn fit(mut self, score: impl Fn(&M, &B) -> Result<Score>) -> Result<History, Error> {
+        let options = &self.options;
+        ensure!(
+            self.validation.is_some() || (options.patience.is_none() && options.plateau.is_none()),
+            "{}patience and a plateau need validation data",
+            options.name_prefix
+        );
+        if self.export.is_none() {
+            folder::check_is_ours(options, folder::MODEL)?;
+        }
+        if self.validation.is_some() {
+            folder::check_is_ours(options, folder::BEST)?;
+        }
+        let result = self.run(&score);
+        eval_mode(self.model);
+        result.map_err(|error| match self.saved_step {
+            Some(step) => error.within(format_args!(
+                "training stopped, and {} holds step {step}",
+                self.options.out.display()
+            )),
+            None => error.within("training stopped before its first checkpoint"),
+        })?;
+        Ok(self.progress.history)
+    }
+}
