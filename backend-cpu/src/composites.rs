@@ -10,6 +10,7 @@ use tensorjack::op::{
 use tensorjack::{DType, Result, Spec};
 
 use crate::cpu::Cpu;
+use crate::kernels::phases::Phases;
 use crate::kernels::pool::Windows;
 use crate::kernels::product::conv::{self, Slide};
 use crate::kernels::{
@@ -42,6 +43,20 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         _ => false,
     };
     let has_short_planes = first.shape().iter().skip(2).product::<usize>() < u32::MAX as usize;
+    let has_phases = match *op {
+        Op::Vision(VisionOp::Conv2d { window, .. } | VisionOp::Conv2dRelu { window, .. }) => {
+            Some(([second(2), second(3)], window))
+        }
+        Op::Backward(BackwardOp::MaxPool2d {
+            kernel_size,
+            window,
+            ..
+        }) => Some((kernel_size, window)),
+        _ => None,
+    }
+    .is_some_and(|(kernel, window)| {
+        !Phases::is_wasteful([first.shape()[2], first.shape()[3]], kernel, window)
+    });
     let call = Cell::new(Some((inputs, then)));
     let run_all = |kernel: Kernel<'_>| call.take().map(|(inputs, then)| then(inputs, kernel));
     let run = |kernel: Single<'_>| run_all(&|cpu, x, out| Ok(vec![kernel(cpu, x, &out[0])?]));
@@ -104,8 +119,11 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Transformer(TransformerOp::Attention { causal, scale }) => {
             run(&|cpu, x, out| attention::attention(cpu, x, causal, scale as f32, out))
         }
-        Op::Vision(VisionOp::Conv2d { window, groups }) => {
-            run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, out))
+        Op::Vision(VisionOp::Conv2d { window, groups }) if has_phases => {
+            run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, false, out))
+        }
+        Op::Vision(VisionOp::Conv2dRelu { window, groups }) if has_phases => {
+            run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, true, out))
         }
         Op::Vision(VisionOp::MaxPool2d {
             kernel_size,
@@ -175,7 +193,7 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             kernel_size,
             window,
             ..
-        }) if has_short_planes => run(&|cpu, x, out| {
+        }) if has_short_planes && has_phases => run(&|cpu, x, out| {
             let windows = Windows::new(kernel_size, window, out.shape(), x[1].shape());
             pool::max_pool_backward(cpu, x, windows, out)
         }),

@@ -7,7 +7,6 @@ FOLDER does not have yet. `agree` exits with status 1 if a model does not.
 
 import argparse
 import json
-import os
 import resource
 import statistics
 import subprocess
@@ -125,10 +124,11 @@ def time_onnxruntime(model: str, given: str, repeat: int) -> None:
 
 def measure(command: list[str]) -> tuple[float, float]:
     """Seconds a run, and MiB."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        report = json.load(process.stdout)
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss
+    # A process starts with the peak of its parent, so a small one stands between.
+    starter = "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+    starter += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    lines = subprocess.check_output([sys.executable, "-c", starter, *command]).splitlines()
+    report, peak = map(json.loads, lines)
     return report["seconds"], (peak - report.get("imported", 0)) / 1024
 
 

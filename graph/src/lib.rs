@@ -1,17 +1,6 @@
 //! Records a function's ops as a [`Graph`], which can be saved, printed, and replayed on any device.
 //!
-//! ```
-//! use tensorjack::{DType, Tensor};
-//! use tensorjack_graph::Graph;
-//!
-//! let device = tensorjack_cpu::device()?;
-//! let x = Tensor::randn([2, 8], 0, DType::F32, &device)?;
-//! let graph = Graph::record(&[&x], |x| Ok(vec![x[0].mul(&x[0].sigmoid()?)?]))?;
-//! let plan = graph.plan(&device)?;
-//! assert!(plan.graph().ops().map(|op| op.name()).eq(["silu"]));
-//! assert_eq!(plan.run(&[&x])?[0].shape(), [2, 8]);
-//! # Ok::<(), tensorjack::CoreError>(())
-//! ```
+//! Start at [`Graph::record`], and run what [`Graph::plan`] makes of it.
 
 mod file;
 mod graph;
@@ -22,3 +11,7 @@ mod rewrite;
 
 pub use graph::Graph;
 pub use plan::Plan;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/graphs.md")]
+struct GraphsPage;

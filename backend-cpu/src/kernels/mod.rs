@@ -9,6 +9,7 @@ pub(crate) mod index;
 pub(crate) mod interpolate;
 pub(crate) mod norm;
 pub(crate) mod order;
+pub(crate) mod phases;
 pub(crate) mod pool;
 pub(crate) mod product;
 pub(crate) mod reduce;

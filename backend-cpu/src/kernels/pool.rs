@@ -8,34 +8,13 @@ use tensorjack::op::Window;
 use tensorjack::{Result, Spec};
 
 use super::arithmetic::maximum;
+use super::phases::{Phases, within_image};
 use super::rows_a_task;
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
 use crate::simd::dispatch;
 use crate::walk::copy_run;
-
-/// Of `count` windows along `axis`, those whose `tap`-th element lies in an image of `size`, and
-/// where that element lies for the first of them.
-pub(crate) fn within_image(
-    window: Window,
-    axis: usize,
-    tap: usize,
-    size: usize,
-    count: usize,
-) -> (Range<usize>, usize) {
-    let (stride, padding, reach) = (
-        window.stride[axis],
-        window.padding[axis],
-        tap * window.dilation[axis],
-    );
-    let first = padding.saturating_sub(reach).div_ceil(stride);
-    let end = (size + padding)
-        .saturating_sub(reach)
-        .div_ceil(stride)
-        .min(count);
-    (first.min(end)..end, first * stride + reach - padding)
-}
 
 pub(crate) fn max_pool(
     cpu: &Cpu,
@@ -193,27 +172,70 @@ pub(crate) fn max_pool_backward(
     output: &Spec,
 ) -> Result<Buffer> {
     const NONE: u32 = u32::MAX;
-    let stride = windows.window.stride[1];
+    let Windows {
+        kernel,
+        window,
+        image,
+        counts,
+    } = windows;
+    let phases = Phases::new(image, kernel, window, counts);
+    // Windows are taken as they lie in a plane, with the gaps between their rows.
+    let len = (counts[0] - 1) * phases.size[1] + counts[1];
+    let at = |index: usize| index / counts[1] * phases.size[1] + index % counts[1];
+    // Padding ties with −∞ and must not win, so a window starts from its first element in the image.
+    let mut firsts = vec![NONE; len];
+    windows.each_tap(|range, start| {
+        let own = &mut firsts[at(range.start)..][..range.len()];
+        (0..).zip(own).for_each(|(index, first)| {
+            *first = (*first).min((start + index * window.stride[1]) as u32)
+        });
+    });
+    // These wrap, as an offset into the padding is negative.
+    let place = |row: usize, column: usize| {
+        (row as u32)
+            .wrapping_mul(image[1] as u32)
+            .wrapping_add(column as u32)
+    };
+    let corner = |at: usize| {
+        place(
+            at / phases.size[1] * window.stride[0],
+            at % phases.size[1] * window.stride[1],
+        )
+    };
+    let corners = Vec::from_iter(
+        (0..len).map(|at| corner(at).wrapping_sub(place(window.padding[0], window.padding[1]))),
+    );
     each_plane(
         cpu,
         inputs,
         output,
-        |[x, g], out, [peaks, winners, taken]| {
-            let (peaks, winners) = (peaks.values::<f32>(g.len()), winners.values::<u32>(g.len()));
-            winners.fill(NONE);
-            let taken = taken.values::<f32>(windows.counts[1]);
-            dispatch!(cpu.level, _ => windows.each_tap(#[inline(always)] |range, start| {
-                let taken = &mut taken[..range.len()];
-                copy_run(&x[start..], stride, taken);
-                let held = peaks[range.clone()].iter_mut().zip(&mut winners[range]);
-                for (index, ((peak, winner), &value)) in held.zip(&*taken).enumerate() {
-                    let wins = (*winner == NONE) | (value > *peak) | (value.is_nan() & !peak.is_nan());
-                    *peak = select_unpredictable(wins, value, *peak);
-                    *winner = select_unpredictable(wins, (start + index * stride) as u32, *winner);
+        |[x, g], out, [peaks, winners, planes]| {
+            let (peaks, winners, planes) = (
+                peaks.values::<f32>(len),
+                winners.values::<u32>(len),
+                planes.values::<f32>(phases.len()),
+            );
+            dispatch!(cpu.level, _ => {
+                phases.split(x, f32::NEG_INFINITY, planes);
+                peaks.fill(f32::NEG_INFINITY);
+                winners.copy_from_slice(&firsts);
+                for (tap, &start) in phases.taps.iter().enumerate() {
+                    let offset = place(tap / kernel[1] * window.dilation[0], tap % kernel[1] * window.dilation[1]);
+                    let held = peaks.iter_mut().zip(&mut *winners);
+                    for ((peak, winner), (&value, corner)) in held.zip(planes[start..].iter().zip(&corners)) {
+                        let wins = (value > *peak) | (value.is_nan() & !peak.is_nan());
+                        *peak = select_unpredictable(wins, value, *peak);
+                        *winner = select_unpredictable(wins, corner.wrapping_add(offset), *winner);
+                    }
                 }
-            }));
-            for (&winner, g) in winners.iter().zip(g).filter(|pair| *pair.0 != NONE) {
-                out[winner as usize] += g;
+            });
+            for (winners, g) in winners
+                .chunks(phases.size[1])
+                .zip(g.chunks_exact(counts[1]))
+            {
+                for (&winner, g) in winners.iter().zip(g).filter(|pair| *pair.0 != NONE) {
+                    out[winner as usize] += g;
+                }
             }
         },
     )

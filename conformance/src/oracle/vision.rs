@@ -15,6 +15,9 @@ pub fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
     let result: Estimate = match (call, args) {
         (Call::Conv1d(conv), [x, weight, ..]) => conv1d(x, weight, optional(2), conv)?,
         (Call::Conv2d(conv), [x, weight, ..]) => conv2d(x, weight, optional(2), conv)?,
+        (Call::Conv2dRelu(conv), [x, weight, bias, ..]) => {
+            rectified(&conv2d(x, weight, Some(bias), conv)?, optional(3))
+        }
         (Call::ConvTranspose2d(conv), [x, weight, ..]) => {
             conv_transpose2d(x, weight, optional(2), conv)?
         }
@@ -206,6 +209,21 @@ pub fn conv2d(
         pairs([&conv.stride, &conv.padding, &conv.dilation])?,
         conv.groups,
     ))
+}
+
+fn rectified(image: &Estimate, residual: Option<&Array>) -> Estimate {
+    let (exact, precision) = (&image.exact, Precision::of(image.exact.dtype));
+    let pairs = (0..exact.len()).map(|at| {
+        let sum = exact.get(at).float() + residual.map_or(0.0, |it| it.get(at).float());
+        let bound = image.bound(at) + precision.ulps(1.0, sum);
+        // What is surely below zero gives exactly zero.
+        if sum < 0.0 {
+            (0.0, (bound + sum).max(0.0))
+        } else {
+            (sum, bound)
+        }
+    });
+    Estimate::new(exact.dtype, &exact.shape, pairs.collect())
 }
 
 fn convolve(

@@ -1,10 +1,11 @@
 //! What joins the product or the convolution before it.
 
 use tensorjack::op::BinaryOp::Add;
-use tensorjack::op::{Op, ProductOp, VisionOp};
+use tensorjack::op::{ElementwiseOp, Op, ProductOp, VisionOp};
 use tensorjack::{Result, Tensor};
 
-use super::Rewriter;
+use super::term::Term;
+use super::{Joined, Rewriter};
 use crate::graph::Id;
 
 /// A product with a matrix, and then a bias.
@@ -18,6 +19,27 @@ pub fn biased(new: &mut Rewriter<'_>, last: Id) -> Result<Option<Id>> {
     };
     let weight = new.transpose(weight)?;
     new.one(ProductOp::Linear, [x, weight, bias]).map(Some)
+}
+
+/// A convolution with a bias, perhaps a sum, and then a ReLU.
+pub fn rectified(last: Term<'_>) -> Option<Joined> {
+    let [sum] = last.of(ElementwiseOp::Relu)?;
+    let join = |image: Term<'_>, residual: Option<Id>| match image.unshared()?.call()? {
+        (&Op::Vision(VisionOp::Conv2d { window, groups }), operands) if operands.len() == 3 => {
+            let operands = operands.iter().map(|it| it.id).chain(residual);
+            Some((
+                VisionOp::Conv2dRelu { window, groups }.into(),
+                operands.collect(),
+            ))
+        }
+        _ => None,
+    };
+    join(sum, None).or_else(|| {
+        sum.unshared()?.either(Add, |image, residual| {
+            join(image, Some(residual.id))
+                .filter(|_| image.shape() == residual.shape() && image.dtype() == residual.dtype())
+        })
+    })
 }
 
 /// A convolution, and then a batch norm, where all but the image is constant.

@@ -130,6 +130,7 @@ impl Rewriter<'_> {
             norm::affine,
             activation::gelu,
             activation::silu,
+            layer::rectified,
             square,
         ];
         if let Some((op, inputs)) = patterns.into_iter().find_map(|pattern| pattern(last)) {

@@ -168,6 +168,17 @@ fn what_follows_a_product() {
             )
         };
         check(&[&[2, 2, 5, 5]], "conv2d", |x| norm(&convolve(&x[0])?));
+        check(&[&[2, 2, 5, 5]], "conv2d_relu", |x| {
+            norm(&convolve(&x[0])?)?.relu()
+        });
+        for (residual, ops) in [
+            ([2, 4, 5, 3], "conv2d_relu"),
+            ([1, 4, 5, 3], "conv2d add relu"),
+        ] {
+            check(&[&[2, 2, 5, 5], &residual], ops, |x| {
+                x[1].add(&norm(&convolve(&x[0])?)?)?.relu()
+            });
+        }
         check(&[&[2, 2, 5, 5]], "conv2d batch_norm add", |x| {
             convolve(&x[0]).and_then(|y| norm(&y)?.add(&y))
         });

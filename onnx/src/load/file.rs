@@ -5,7 +5,8 @@ use std::path::{Component, Path, PathBuf};
 
 use prost::Message;
 use prost::bytes::{Buf, Bytes};
-use tensorjack::{Device, HostBytes, Result};
+use tensorjack::op::Primitive;
+use tensorjack::{Device, HostBytes, Result, Tensor};
 use tensorjack_files::{Region, failed, malformed};
 
 use crate::host::{self, HOST};
@@ -129,10 +130,21 @@ impl Files {
             )));
         }
         let stays = may_stay && count.saturating_mul(kind.carrier(&HOST).size()) <= host::MAX_BYTES;
-        Ok(Array {
-            tensor: kind.upload(bytes, &shape, if stays { &HOST } else { device })?,
-            kind,
-        })
+        // The CPU reads in place what is aligned. That maps up to 2 MiB of each neighbour too,
+        // which most likely is not aligned and has been copied.
+        let is_amid_copies = !tensor.is_external
+            && device.is_cpu()
+            && !stays
+            && len < 16 << 20
+            && bytes
+                .as_ptr()
+                .addr()
+                .is_multiple_of(kind.bits().div_ceil(8));
+        let mut tensor = kind.upload(bytes, &shape, if stays { &HOST } else { device })?;
+        if is_amid_copies {
+            tensor = Tensor::apply(&Primitive::Copy.into(), &[&tensor], device)?.swap_remove(0);
+        }
+        Ok(Array { tensor, kind })
     }
 
     /// As a region, whose pages leave memory once they have been copied.

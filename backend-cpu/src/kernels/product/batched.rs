@@ -134,7 +134,7 @@ fn tile<I: Isa, T: Stored, const ROWS: usize>(
 
 /// The sum of each vector's lanes, in the first four places.
 #[inline(always)]
-fn totals_of_four<V: Floats>([a, b, c, d]: [V; 4]) -> [f32; MAX_LANES] {
+pub(super) fn totals_of_four<V: Floats>([a, b, c, d]: [V; 4]) -> [f32; MAX_LANES] {
     let mut all = a.add_neighbours(b).add_neighbours(c.add_neighbours(d));
     for _ in 0..(V::LANES / 4).ilog2() {
         all = all.add_neighbours(all);

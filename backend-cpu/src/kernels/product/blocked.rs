@@ -7,7 +7,6 @@ use tensorjack::Result;
 use super::dot;
 use super::tile::{self, Panels, ROWS, Region, Rows};
 use crate::input::Scratch;
-use crate::kernels::vector::prefetch;
 use crate::memory::Block;
 use crate::parallel::{self, Disjoint};
 use crate::simd::Level;
@@ -280,24 +279,23 @@ pub(crate) fn pack(
 ) {
     let width = tile::panel_width(level);
     if !right.along_depth() {
-        let rows = right.rows(matrix);
-        for step in 0..depth {
-            // Short parts of long rows are more than a hardware prefetcher follows.
-            if let Some(rows) = rows {
-                let ahead = rows
-                    .values
-                    .as_ptr()
-                    .wrapping_add((start + step + 8) * rows.stride + first);
-                (0..=columns)
-                    .step_by(16)
-                    .for_each(|column| prefetch(ahead.wrapping_add(column)));
-            }
-            tile::pack_step(
+        if let Some(rows) = right.rows(matrix) {
+            return tile::pack_steps(
                 level,
-                right.line(matrix, start + step, first, columns, &mut scratch[0]),
+                rows.from(start, first),
+                [depth, columns],
                 panels,
                 depth * width,
-                step,
+            );
+        }
+        for step in 0..depth {
+            let values = right.line(matrix, start + step, first, columns, &mut scratch[0]);
+            tile::pack_steps(
+                level,
+                Rows { values, stride: 0 },
+                [1, columns],
+                &mut panels[step * width..],
+                depth * width,
             );
         }
         return;

@@ -1,4 +1,4 @@
-//! Convolution, its transpose and its weight's gradient, as gathered products over a padded image.
+//! Convolution, its transpose and its weight's gradient, as products over a padded image.
 
 use std::collections::BTreeMap;
 
@@ -6,19 +6,25 @@ use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::Window;
 use tensorjack::{DType, Layout, Result, Spec};
 
+use super::add_bias;
 use super::gathered::{Offsets, Product, grid, steps};
-use super::{add_bias, patches};
+use super::planes::{Convolution, rectify};
+use super::tile::Rows;
 use crate::cpu::Cpu;
-use crate::input::Input;
+use crate::input::{Input, Scratch};
 use crate::kernels::copy::dense_f32;
+use crate::kernels::phases::Phases;
 use crate::kernels::rows_a_task;
-use crate::memory::out_of_memory;
+use crate::memory::{Block, out_of_memory};
 use crate::parallel;
+use crate::simd::dispatch;
 
 /// Filters are the lanes of a vector, so fewer than this in a group would waste most of it.
 pub(crate) const LEAST_FILTERS: usize = 12;
 /// Fewer windows than this do not repay packing the weight.
 const LEAST_WINDOWS: usize = 60;
+/// From this many windows in one image, they fill vectors well enough to be the lanes themselves.
+const LARGE_PLANE: usize = 48;
 
 /// A kernel's way along one axis.
 #[derive(Clone, Copy)]
@@ -135,43 +141,90 @@ fn filters(shape: &[usize], groups: usize) -> Offsets {
     responses(&[&[1], shape].concat(), groups)
 }
 
-fn with_bias(
-    cpu: &Cpu,
-    inputs: &[Operand],
-    output: &Spec,
-    fill: impl FnOnce(&mut [f32]) -> Result<()>,
-) -> Result<Buffer> {
-    cpu.filled_as_f32(output, |out| {
-        fill(out)?;
-        let plane = output.shape()[2..].iter().product();
-        inputs
-            .get(2)
-            .map_or(Ok(()), |bias| add_bias(cpu, bias, plane, out))
-    })
+fn add_any_bias(cpu: &Cpu, inputs: &[Operand], shape: &[usize], out: &mut [f32]) -> Result<()> {
+    let plane = shape[2..].iter().product();
+    inputs
+        .get(2)
+        .map_or(Ok(()), |bias| add_bias(cpu, bias, plane, out))
 }
 
+/// If it `rectifies`, a fourth operand is added first.
 pub(crate) fn conv2d(
     cpu: &Cpu,
     inputs: &[Operand],
     window: Window,
     groups: usize,
+    rectifies: bool,
     output: &Spec,
 ) -> Result<Buffer> {
     let (x, weight, shape) = (inputs[0].shape(), inputs[1].shape(), output.shape());
-    let (plane, taps) = (shape[2] * shape[3], weight[2] * weight[3]);
-    // Such an image is the right matrix as it lies, and gives the result with no transposing.
-    let is_plain = taps == 1 && window.stride == [1, 1] && plane >= 512;
+    let (counts, filters) = ([shape[2], shape[3]], shape[1] / groups);
+    let (plane, area) = (counts[0] * counts[1], x[2] * x[3]);
     let is_mostly_padding = (0..2).any(|axis| window.padding[axis] > 4 * x[2 + axis]);
-    if is_plain
-        || is_mostly_padding
-        || shape[1] / groups < LEAST_FILTERS
-        || shape[0] * plane < LEAST_WINDOWS
+    let residual = inputs.get(3).map(|it| dense_f32(cpu, it)).transpose()?;
+    let residual = residual.as_deref().map(Input::new).transpose()?;
+    let residual = residual.as_ref().map(Input::elements::<f32>);
+    if plane < LARGE_PLANE
+        && filters >= LEAST_FILTERS
+        && shape[0] * plane >= LEAST_WINDOWS
+        && !is_mostly_padding
     {
-        return with_bias(cpu, inputs, output, |out| {
-            patches::conv2d(cpu, inputs, window, groups, output, out)
+        return cpu.filled_as_f32(output, |out| {
+            gathered(cpu, inputs, &Slide::of(window), groups, shape, out)?;
+            if rectifies {
+                dispatch!(cpu.level, _ => rectify(out, residual));
+            }
+            Ok(())
         });
     }
-    convolve(cpu, inputs, &Slide::of(window), groups, output)
+    let phases = Phases::new([x[2], x[3]], [weight[2], weight[3]], window, counts);
+    let (depth, len) = (weight[1..].iter().product(), phases.len());
+    let (images, weight) = (dense_f32(cpu, &inputs[0])?, dense_f32(cpu, &inputs[1])?);
+    let (images, weight, bias) = (
+        Input::new(&images)?,
+        Input::new(&weight)?,
+        inputs.get(2).map(Input::new).transpose()?,
+    );
+    let scratch = &mut Scratch::default();
+    let bias = bias
+        .as_ref()
+        .map(|bias| bias.read::<f32>(cpu.level, 0, shape[1], scratch));
+    // A few images at a time, so that their planes are still in the cache when they are read.
+    let together = (parallel::threads() << 16).div_ceil(x[1] * len).min(x[0]);
+    let mut split = Block::of::<f32>(if phases.is_the_image() {
+        0
+    } else {
+        together * x[1] * len
+    })?;
+    cpu.filled_as_f32(output, |out| {
+        let parts = images.elements::<f32>().chunks(together * x[1] * area);
+        let step = together * shape[1] * plane;
+        for (part, (mut planes, out)) in parts.zip(out.chunks_mut(step)).enumerate() {
+            if !phases.is_the_image() {
+                let room = &mut split.get_mut()[..planes.len() / area * len];
+                parallel::chunks(room, rows_a_task(len) * len, |(), first, chunk| {
+                    dispatch!(cpu.level, _ => phases.split(&planes[first / len * area..], 0.0, chunk));
+                    Ok(())
+                })?;
+                planes = room;
+            }
+            let weight = Rows { values: weight.elements(), stride: depth };
+            let convolution = Convolution {
+                level: cpu.level,
+                planes,
+                phases: &phases,
+                weight,
+                bias,
+                rectifies,
+                residual: residual.map(|all| &all[part * step..]),
+                groups,
+                filters,
+                counts,
+            };
+            convolution.write(out)?;
+        }
+        Ok(())
+    })
 }
 
 /// Over as many axes as there are `slides`.
@@ -182,8 +235,21 @@ pub(crate) fn convolve(
     groups: usize,
     output: &Spec,
 ) -> Result<Buffer> {
+    cpu.filled_as_f32(output, |out| {
+        gathered(cpu, inputs, slides, groups, output.shape(), out)
+    })
+}
+
+fn gathered(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    slides: &[Slide],
+    groups: usize,
+    shape: &[usize],
+    out: &mut [f32],
+) -> Result<()> {
     let weight = dense_f32(cpu, &inputs[1])?;
-    let (image, offsets) = windows(cpu, &inputs[0], slides, weight.shape(), output.shape())?;
+    let (image, offsets) = windows(cpu, &inputs[0], slides, weight.shape(), shape)?;
     let (image, weight) = (Input::new(&image)?, Input::new(&weight)?);
     let product = Product {
         level: cpu.level,
@@ -192,9 +258,8 @@ pub(crate) fn convolve(
         right: (weight.elements(), filters(weight.shape(), groups)),
     };
     // SAFETY: the places are those of a dense tensor.
-    with_bias(cpu, inputs, output, |out| unsafe {
-        product.write(&responses(output.shape(), groups), out)
-    })
+    unsafe { product.write(&responses(shape, groups), out) }?;
+    add_any_bias(cpu, inputs, shape, out)
 }
 
 pub(crate) fn weight_gradient(
@@ -337,7 +402,7 @@ pub(crate) fn conv_transpose2d(
             )
         }
     };
-    with_bias(cpu, inputs, output, |out| {
+    cpu.filled_as_f32(output, |out| {
         if (0..2).any(|axis| phases[axis].len() < window.stride[axis]) {
             out.fill(0.0);
         }
@@ -345,6 +410,7 @@ pub(crate) fn conv_transpose2d(
             phases[1]
                 .iter()
                 .try_for_each(|across| write([down, across], out))
-        })
+        })?;
+        add_any_bias(cpu, inputs, shape, out)
     })
 }

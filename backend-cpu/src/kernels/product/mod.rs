@@ -13,7 +13,7 @@ mod int8;
 mod packed;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
-mod patches;
+mod planes;
 mod unpack;
 
 use std::borrow::Cow;

@@ -259,23 +259,26 @@ pub(crate) fn pack_columns(level: Level, lines: &[&[f32]], panel: &mut [f32], co
     }
 }
 
-/// Writes a line that runs across the columns as one `step` of panels that lie `stride` apart.
-pub(crate) fn pack_step(
+/// Writes `lines` that run across the columns as the first steps of panels that lie `stride` apart.
+pub(crate) fn pack_steps(
     level: Level,
-    line: &[f32],
+    lines: Rows<'_>,
+    [steps, columns]: [usize; 2],
     panels: &mut [f32],
     stride: usize,
-    step: usize,
 ) {
-    with_vectors!(level, isa => {
+    with_vectors!(level, isa => for step in 0..steps {
         let width = 2 * isa.lanes();
-        let mut parts = line.chunks_exact(width);
+        let mut parts = lines.row(step, columns).chunks_exact(width);
         for (panel, part) in (&mut parts).enumerate() {
+            // Short parts of long rows are more than a hardware prefetcher follows.
+            (0..width).step_by(16).for_each(|line| vector::prefetch(part.as_ptr().wrapping_add(8 * lines.stride + line)));
             panels[panel * stride + step * width..][..width].copy_from_slice(part);
         }
         let rest = parts.remainder();
         if !rest.is_empty() {
-            let out = &mut panels[line.len() / width * stride + step * width..][..width];
+            vector::prefetch(rest.as_ptr().wrapping_add(8 * lines.stride));
+            let out = &mut panels[columns / width * stride + step * width..][..width];
             out.fill(0.0);
             out[..rest.len()].copy_from_slice(rest);
         }

@@ -1,6 +1,7 @@
 //! The steps that convolve, pool or normalize images.
 
 use serde::Deserialize;
+use tensorjack::op::{VisionOp, Window};
 use tensorjack::{ConvOptions, CoreError, Pool1dOptions, PoolOptions, Result, Tensor};
 
 use super::spelling::{one, usual_eps, wrong_count, yes};
@@ -10,6 +11,7 @@ use super::spelling::{one, usual_eps, wrong_count, yes};
 pub(crate) enum Call {
     Conv1d(Convolution),
     Conv2d(Convolution),
+    Conv2dRelu(Convolution),
     ConvTranspose2d(Convolution),
     MaxPool2d(Pooling),
     AvgPool2d(Pooling),
@@ -45,6 +47,20 @@ pub(super) fn invoke(op: &str, call: &Call, args: &[&Tensor]) -> Result<Vec<Tens
             args.get(2).copied(),
             conv_options(conv).map_err(invalid)?,
         ),
+        (Call::Conv2dRelu(conv), [x, ..]) => {
+            let [stride, padding, dilation] =
+                [&conv.stride, &conv.padding, &conv.dilation].map(|it| it.get().map_err(invalid));
+            let window = Window {
+                stride: stride?,
+                padding: padding?,
+                dilation: dilation?,
+            };
+            let op = VisionOp::Conv2dRelu {
+                window,
+                groups: conv.groups,
+            };
+            return Tensor::apply(&op.into(), args, x.device());
+        }
         (Call::ConvTranspose2d(conv), [x, weight] | [x, weight, _]) => {
             let (options, more) = (
                 conv_options(conv).map_err(invalid)?,

@@ -70,6 +70,24 @@ fn conv2d() -> Vec<Form> {
             &[&[7, 131, 3, 3], &[67, 131, 3, 3]],
         )
         .set("padding", [1, 1]),
+        form(
+            Once,
+            "small-planes",
+            &[&[11, 6, 5, 4], &[38, 3, 3, 2], &[38]],
+        )
+        .set("groups", 2)
+        .set("stride", [2, 3])
+        .set("padding", [2, 1])
+        .set("dilation", [2, 3]),
+        form(
+            Floats,
+            "odd-windows",
+            &[&[2, 131, 5, 10], &[17, 131, 3, 3], &[17]],
+        )
+        .set("padding", [1, 1]),
+        form(Once, "vast-dilation", &[&[1, 2, 3, 3], &[2, 2, 2, 2]])
+            .set("dilation", [40, 1])
+            .set("padding", [20, 0]),
         form(Once, "stem", &[&[1, 3, 23, 23], &[8, 3, 7, 7]])
             .set("stride", [2, 2])
             .set("padding", [3, 3]),

@@ -24,6 +24,7 @@ use super::broadcast::Broadcast;
 use super::check::{Check, Specs, Takes, one};
 use super::steps::{along_dim, widen};
 use crate::error::require;
+use crate::op::ElementwiseOp;
 use crate::{Result, Spec, Tensor};
 
 /// Ops on `[batch, channels, height, width]`. `conv1d` arrives as `Conv2d` with a height of 1.
@@ -65,6 +66,9 @@ pub enum VisionOp {
     GroupNorm { num_groups: usize, eps: f64 },
     /// `(x, weight, bias)`, of any rank from 2: the result, and each channel's mean and variance.
     BatchNormTraining { eps: f64 },
+    /// `(x, weight, bias, residual?)`: `Conv2d`, plus a residual of the result's shape, and then
+    /// `relu`. The replay of a recorded graph joins those into this.
+    Conv2dRelu { window: Window, groups: usize },
 }
 
 pub(super) fn name(op: &VisionOp) -> &'static str {
@@ -77,6 +81,7 @@ pub(super) fn name(op: &VisionOp) -> &'static str {
         VisionOp::Conv3d { .. } => "conv3d",
         VisionOp::GroupNorm { .. } => "group_norm",
         VisionOp::BatchNormTraining { .. } => "batch_norm_training",
+        VisionOp::Conv2dRelu { .. } => "conv2d_relu",
     }
 }
 
@@ -136,6 +141,19 @@ pub(super) fn infer(vision: &VisionOp, check: Check<'_>) -> Result<Specs> {
         VisionOp::BatchNorm { eps } => {
             let roles = ["the mean", "the variance", "the weight", "the bias"];
             check_norm(check, eps, &roles, 5..=5).map(|(x, _)| x)
+        }
+        VisionOp::Conv2dRelu { window, groups } => {
+            let ([x, ..], residual) = check.operands_and_option::<3>()?;
+            let inputs = &check.inputs[..3];
+            let results = infer(
+                &VisionOp::Conv2d { window, groups },
+                Check { inputs, ..check },
+            )?;
+            if let Some(residual) = residual {
+                check.shaped("the residual", residual, results[0].shape())?;
+                check.same_dtype(x, check.inputs, Takes::Floats)?;
+            }
+            return Ok(results);
         }
         VisionOp::BatchNormTraining { eps } => {
             let (x, channels) = check_norm(check, eps, AFFINE, 3..=3)?;
@@ -202,7 +220,8 @@ pub(super) fn broadcast(op: &VisionOp, _call: &mut Broadcast<'_>) {
         | VisionOp::BatchNorm { .. }
         | VisionOp::Conv3d { .. }
         | VisionOp::GroupNorm { .. }
-        | VisionOp::BatchNormTraining { .. } => {}
+        | VisionOp::BatchNormTraining { .. }
+        | VisionOp::Conv2dRelu { .. } => {}
     }
 }
 
@@ -269,6 +288,16 @@ pub(super) fn decompose(op: &VisionOp, inputs: &[Tensor], output: &Spec) -> Resu
             with_bias(normal)
         }
         VisionOp::BatchNormTraining { eps } => return batch::normalize(&inputs, eps),
+        VisionOp::Conv2dRelu { window, groups } => {
+            let mut sum = x.run(
+                VisionOp::Conv2d { window, groups },
+                &[&inputs[1], &inputs[2]],
+            )?;
+            if let Some(residual) = inputs.get(3) {
+                sum.add_assign(residual)?;
+            }
+            sum.update(ElementwiseOp::Relu, &[]).map(|()| sum)
+        }
     };
     Ok(vec![result?])
 }

@@ -88,6 +88,7 @@ pub fn entries() -> Vec<Entry> {
             FLOATS,
             [&group_norm[..], &normed.non_finite(40)].concat(),
         ),
+        entry("conv2d_relu", FLOATS, conv2d_relu()),
         entry("batch_norm_training", FLOATS, batch_norm_training()),
         entry(
             "batch_norm_training_backward",
@@ -98,6 +99,31 @@ pub fn entries() -> Vec<Entry> {
         entry("interpolate", FLOATS, interpolate()),
         entry("grid_sample", FLOATS, grid_sample()),
     ]
+}
+
+fn conv2d_relu() -> Vec<Form> {
+    let call = |scope, label, x: [usize; 4], filters: usize| {
+        let residual = [x[0], filters, x[2], x[3]];
+        form(
+            scope,
+            label,
+            &[&x, &[filters, x[1], 3, 3], &[filters], &residual],
+        )
+        .set("padding", [1, 1])
+    };
+    let main = call(Grid, "residual", [2, 3, 5, 7], 4);
+    let mut forms = vec![
+        main.clone(),
+        form(Widths, "grouped", &[&[2, 6, 9, 7], &[4, 3, 2, 3], &[4]])
+            .set("groups", 2)
+            .set("stride", [2, 1]),
+        call(Once, "deep", [1, 131, 5, 10], 17),
+        call(Once, "small-planes", [11, 3, 3, 2], 13),
+        call(Once, "large-planes", [3, 2, 200, 167], 2),
+        call(Once, "empty", [0, 3, 5, 5], 4),
+    ];
+    forms.extend(main.non_finite(60));
+    forms
 }
 
 fn batch_norm_training() -> Vec<Form> {

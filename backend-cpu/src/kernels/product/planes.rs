@@ -1,0 +1,439 @@
+//! Convolution whose vectors run along the image.
+//!
+//! The weight is read where it lies, and results are written where they belong. Only the windows
+//! are packed, a block at a time, and that takes nothing but whole vectors from the image's [`Phases`].
+
+use std::ops::Range;
+
+use tensorjack::Result;
+
+use super::batched::totals_of_four;
+use super::blocked::even_parts;
+use super::tile::{ROWS, Region, Rows};
+use crate::kernels::arithmetic::maximum;
+use crate::kernels::phases::Phases;
+use crate::kernels::vector::{MAX_LANES, prefetch, prefetch_far};
+use crate::memory::Block;
+use crate::parallel::{self, Disjoint};
+use crate::simd::{Isa, Level, Vector, array, with_vectors};
+
+/// Keeps a tile's filters in the first cache.
+const MAX_DEPTH: usize = 1152;
+/// Keeps the packed windows in the second.
+const BLOCK: usize = 128 << 10;
+/// Multiplications that are worth handing to another thread.
+const TASK_WORK: usize = 128 << 10;
+
+pub(super) struct Convolution<'a> {
+    pub(super) level: Level,
+    /// The planes of each channel of each image.
+    pub(super) planes: &'a [f32],
+    pub(super) phases: &'a Phases,
+    /// A row for each filter.
+    pub(super) weight: Rows<'a>,
+    pub(super) bias: Option<&'a [f32]>,
+    pub(super) rectifies: bool,
+    /// Added before that. It lies as the result does.
+    pub(super) residual: Option<&'a [f32]>,
+    pub(super) groups: usize,
+    /// In one group.
+    pub(super) filters: usize,
+    /// The windows, down and across.
+    pub(super) counts: [usize; 2],
+}
+
+/// Some windows of one group of one image, and some of its filters.
+struct Task<'a> {
+    matrix: usize,
+    first_filter: usize,
+    /// Those that go in vectors.
+    windows: Range<usize>,
+    /// It has up to a few more columns, which would leave a vector nearly empty.
+    out: Region<'a>,
+}
+
+impl Convolution<'_> {
+    pub(super) fn write(&self, out: &mut [f32]) -> Result<()> {
+        let (lanes, area, depth) = (
+            self.level.lanes(),
+            self.counts[0] * self.counts[1],
+            self.weight.stride,
+        );
+        let (matrices, step) = (
+            out.len() / (self.filters * area),
+            even_parts(depth, MAX_DEPTH, lanes, 1),
+        );
+        let in_vectors = if area % lanes <= lanes / 4 && depth >= lanes {
+            area / lanes * lanes
+        } else {
+            area
+        };
+        let vectors = in_vectors.div_ceil(lanes).max(1);
+        // Splitting the filters repeats the packing, so it comes second.
+        let wanted = parallel::threads()
+            .div_ceil(matrices)
+            .min((self.filters * area * depth).div_ceil(TASK_WORK));
+        let most = (BLOCK / step.min(depth) / lanes / 4 * 4).clamp(4, 16);
+        let across = Some(vectors.div_ceil(most).next_multiple_of(wanted))
+            .filter(|&it| 8 * it <= vectors)
+            .unwrap_or(vectors.div_ceil(most));
+        let height = even_parts(
+            self.filters,
+            self.filters,
+            ROWS,
+            if across.is_multiple_of(wanted) || across >= 8 * wanted {
+                1
+            } else {
+                wanted
+            },
+        );
+        let (down, out) = (self.filters.div_ceil(height), Disjoint::new(out));
+        let (count, width) = (matrices * across * down, vectors.div_ceil(across) * lanes);
+        let together = (TASK_WORK / (height.min(self.filters) * width * depth)).max(1);
+        let offsets = Vec::from_iter((0..depth).map(|at| {
+            at / self.phases.taps.len() * self.phases.len()
+                + self.phases.taps[at % self.phases.taps.len()]
+        }));
+        parallel::run(count.div_ceil(together), &|tasks| {
+            let (mut packed, mut moves) = (
+                Block::of::<f32>((width + lanes) * step.min(depth) + lanes)?,
+                Vec::new(),
+            );
+            for index in tasks.flat_map(|task| task * together..count.min((task + 1) * together)) {
+                let (matrix, part, first_filter) = (
+                    index / (across * down),
+                    index / down % across,
+                    index % down * height,
+                );
+                let windows = part * vectors / across * lanes
+                    ..in_vectors.min((part + 1) * vectors / across * lanes);
+                let size = [
+                    height.min(self.filters - first_filter),
+                    if part + 1 == across {
+                        area
+                    } else {
+                        windows.end
+                    } - windows.start,
+                ];
+                // SAFETY: each index is claimed once, and the rectangles of two indices do not overlap.
+                let out = unsafe {
+                    Region::shared(
+                        out,
+                        (matrix * self.filters + first_filter) * area + windows.start,
+                        area,
+                        size,
+                    )
+                };
+                let mut task = Task {
+                    matrix,
+                    first_filter,
+                    windows,
+                    out,
+                };
+                with_vectors!(self.level, isa => for start in (0..depth).step_by(step) {
+                    self.pack(isa, &task, &offsets[start..depth.min(start + step)], packed.get_mut(), &mut moves);
+                    self.multiply(isa, &mut task, start..depth.min(start + step), packed.get());
+                });
+            }
+            Ok(())
+        })
+    }
+
+    /// Where the first tap of a window lies.
+    #[inline(always)]
+    fn place(&self, window: usize) -> usize {
+        window / self.counts[1] * self.phases.size[1] + window % self.counts[1]
+    }
+
+    /// Writes panels, each a step of the depth after another, and then each odd window along the depth.
+    #[inline(always)]
+    fn pack<I: Isa>(
+        &self,
+        isa: I,
+        task: &Task<'_>,
+        offsets: &[usize],
+        mut packed: &mut [f32],
+        moves: &mut Vec<[usize; 2]>,
+    ) {
+        let (lanes, channels) = (isa.lanes(), self.weight.stride / self.phases.taps.len());
+        let planes = &self.planes[task.matrix * channels * self.phases.len()..];
+        for (first, vectors) in panels::<I>(task.windows.clone()) {
+            // A vector may run past the end of a row of windows. The next one covers that up.
+            let (end, mut window) = (task.windows.end.min(first + vectors * lanes), first);
+            moves.clear();
+            while window < end {
+                moves.push([self.place(window), window - first]);
+                let left = if self.counts[1] == self.phases.size[1] {
+                    lanes
+                } else {
+                    self.counts[1] - window % self.counts[1]
+                };
+                window += lanes.min(left);
+            }
+            let (reach, width) = (self.place(end - 1) + lanes, vectors * lanes);
+            assert!(packed.len() >= offsets.len() * width + lanes);
+            for (step, &offset) in offsets.iter().enumerate() {
+                let (from, out) = (
+                    &planes[offset..],
+                    &mut packed[step * width..][..width + lanes],
+                );
+                if from.len() < reach {
+                    (first..end)
+                        .zip(out)
+                        .for_each(|(window, out)| *out = from[self.place(window)]);
+                    continue;
+                }
+                let ahead = planes
+                    .as_ptr()
+                    .wrapping_add(offsets[(step + 16).min(offsets.len() - 1)]);
+                for &[source, target] in &*moves {
+                    prefetch(ahead.wrapping_add(source));
+                    // SAFETY: no source is past that of the last window, and no target past the width.
+                    unsafe {
+                        isa.load(from.get_unchecked(source..source + lanes))
+                            .store(out.get_unchecked_mut(target..target + lanes))
+                    };
+                }
+            }
+            packed = &mut packed[offsets.len() * width..];
+        }
+        for (window, out) in (task.windows.end..task.windows.start + task.out.columns)
+            .zip(packed.chunks_exact_mut(offsets.len()))
+        {
+            let from = &planes[self.place(window)..];
+            out.iter_mut()
+                .zip(offsets)
+                .for_each(|(out, &offset)| *out = from[offset]);
+        }
+    }
+
+    #[inline(always)]
+    fn multiply<I: Isa>(&self, isa: I, task: &mut Task<'_>, depth: Range<usize>, packed: &[f32]) {
+        let (finishes, area) = (
+            self.rectifies && depth.end == self.weight.stride,
+            self.counts[0] * self.counts[1],
+        );
+        let corner = (task.matrix * self.filters + task.first_filter) * area + task.windows.start;
+        for row in (0..task.out.rows).step_by(ROWS) {
+            let band = row..task.out.rows.min(row + ROWS);
+            if let Some(residual) = self.residual.filter(|_| finishes) {
+                for row in band.clone() {
+                    for column in (0..task.out.columns).step_by(16) {
+                        prefetch_far(residual.as_ptr().wrapping_add(corner + row * area + column));
+                    }
+                }
+            }
+            match task.out.rows - row {
+                1 => self.band::<I, 1>(isa, task, row, depth.clone(), packed),
+                2..=4 => self.band::<I, 4>(isa, task, row, depth.clone(), packed),
+                _ => self.band::<I, ROWS>(isa, task, row, depth.clone(), packed),
+            }
+            // The band is still in the first cache.
+            for row in band.filter(|_| finishes) {
+                rectify(
+                    task.out.row(row),
+                    self.residual.map(|all| &all[corner + row * area..]),
+                );
+            }
+        }
+    }
+
+    /// Past the last filter a band repeats it, and drops those sums.
+    #[inline(always)]
+    fn band<I: Isa, const R: usize>(
+        &self,
+        isa: I,
+        task: &mut Task<'_>,
+        row: usize,
+        depth: Range<usize>,
+        mut packed: &[f32],
+    ) {
+        let (first, rows) = (
+            task.matrix % self.groups * self.filters + task.first_filter + row,
+            R.min(task.out.rows - row),
+        );
+        let filters: [_; R] = array(
+            #[inline(always)]
+            |line| {
+                self.weight
+                    .from(first + line.min(rows - 1), depth.start)
+                    .row(0, depth.len())
+            },
+        );
+        let starts = (depth.start == 0).then(
+            #[inline(always)]
+            || {
+                array(
+                    #[inline(always)]
+                    |line| {
+                        self.bias
+                            .map_or(0.0, |bias| bias[first + line.min(rows - 1)])
+                    },
+                )
+            },
+        );
+        let mut ahead = ROWS * self.weight.stride;
+        for (window, vectors) in panels::<I>(task.windows.clone()) {
+            let (panel, rest) = packed.split_at(depth.len() * vectors * isa.lanes());
+            let tile = Tile {
+                filters,
+                starts,
+                ahead,
+                row,
+                columns: window - task.windows.start..task.windows.len(),
+            };
+            match vectors {
+                1 => tile.add::<I, 1>(isa, panel, &mut task.out),
+                3 if I::MANY_REGISTERS => tile.add::<I, 3>(isa, panel, &mut task.out),
+                4 if I::MANY_REGISTERS => tile.add::<I, 4>(isa, panel, &mut task.out),
+                _ => tile.add::<I, 2>(isa, panel, &mut task.out),
+            }
+            (packed, ahead) = (rest, 0);
+        }
+        for (column, window) in
+            (task.windows.len()..task.out.columns).zip(packed.chunks_exact(depth.len()))
+        {
+            for (line, sum) in dots(isa, filters, window)
+                .into_iter()
+                .enumerate()
+                .take(rows)
+            {
+                let out = &mut task.out.row(row + line)[column];
+                *out = starts.map_or(*out, |starts: [f32; R]| starts[line]) + sum;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn rectify(out: &mut [f32], residual: Option<&[f32]>) {
+    if let Some(residual) = residual {
+        for (out, more) in out.iter_mut().zip(residual) {
+            *out = maximum(*out + more, 0.0);
+        }
+    } else {
+        for out in out {
+            *out = maximum(*out, 0.0);
+        }
+    }
+}
+
+/// The first window of each panel, and its count of vectors. They are as even as can be.
+#[inline(always)]
+fn panels<I: Isa>(windows: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+    let (mut left, mut next) = (windows.len().div_ceil(I::Vector::LANES), windows.start);
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            let vectors = match left {
+                0 => return None,
+                5 | 6 if I::MANY_REGISTERS => 3,
+                _ => left.min(if I::MANY_REGISTERS { 4 } else { 2 }),
+            };
+            (left, next) = (left - vectors, next + vectors * I::Vector::LANES);
+            Some((next - vectors * I::Vector::LANES, vectors))
+        },
+    )
+}
+
+struct Tile<'a, const R: usize> {
+    filters: [&'a [f32]; R],
+    /// What the sums start from, unless that is what the result has so far.
+    starts: Option<[f32; R]>,
+    /// From each filter to the one to fetch meanwhile, or 0.
+    ahead: usize,
+    row: usize,
+    /// From its first to the end of what goes in vectors.
+    columns: Range<usize>,
+}
+
+impl<const R: usize> Tile<'_, R> {
+    #[inline(always)]
+    fn add<I: Isa, const N: usize>(&self, isa: I, panel: &[f32], out: &mut Region<'_>) {
+        let (lanes, depth) = (isa.lanes(), self.filters[0].len());
+        assert!(
+            self.filters.iter().all(|it| it.len() == depth) && panel.len() == depth * N * lanes
+        );
+        (0..N * lanes).step_by(16).for_each(
+            #[inline(always)]
+            |column| out.prefetch([self.row, self.columns.start + column], R),
+        );
+        let mut sums = [[isa.splat(0); N]; R];
+        for first in (0..depth).step_by(16) {
+            if self.ahead > 0 {
+                self.filters.iter().for_each(
+                    #[inline(always)]
+                    |it| prefetch_far(it.as_ptr().wrapping_add(self.ahead + first)),
+                );
+            }
+            for step in first..depth.min(first + 16) {
+                let windows: [_; N] = array(
+                    #[inline(always)]
+                    |vector| {
+                        let at = (step * N + vector) * lanes;
+                        // SAFETY: `step` is below `depth`, and the panel was checked to have that many.
+                        isa.load(unsafe { panel.get_unchecked(at..at + lanes) })
+                    },
+                );
+                #[expect(
+                    clippy::needless_range_loop,
+                    reason = "constant indices keep the sums in registers"
+                )]
+                for line in 0..R {
+                    // SAFETY: so was each filter.
+                    let weight = unsafe { *self.filters[line].get_unchecked(step) };
+                    let weight = isa.splat_float(weight);
+                    for vector in 0..N {
+                        sums[line][vector] = weight.mul_add(windows[vector], sums[line][vector]);
+                    }
+                }
+            }
+        }
+        for (line, sums) in sums.into_iter().enumerate().take(out.rows - self.row) {
+            let (out, start) = (
+                &mut out.row(self.row + line)[self.columns.clone()],
+                self.starts.map(|it| it[line]),
+            );
+            if let Some(out) = out.get_mut(..N * lanes) {
+                for (out, sum) in out.chunks_exact_mut(lanes).zip(sums) {
+                    sum.add(if let Some(start) = start {
+                        isa.splat_float(start)
+                    } else {
+                        isa.load(out)
+                    })
+                    .store(out);
+                }
+            } else {
+                let mut spilled = [0.0; 4 * MAX_LANES];
+                spilled.chunks_exact_mut(lanes).zip(sums).for_each(
+                    #[inline(always)]
+                    |(out, sum)| sum.store(out),
+                );
+                out.iter_mut()
+                    .zip(spilled)
+                    .for_each(|(out, sum)| *out = start.unwrap_or(*out) + sum);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn dots<I: Isa, const R: usize>(isa: I, filters: [&[f32]; R], window: &[f32]) -> [f32; R] {
+    let (lanes, mut sums) = (isa.lanes(), [isa.splat(0); 8]);
+    let whole = window.len() / lanes * lanes;
+    for at in (0..whole).step_by(lanes) {
+        let window = isa.load(&window[at..]);
+        for line in 0..R {
+            sums[line] = isa.load(&filters[line][at..]).mul_add(window, sums[line]);
+        }
+    }
+    let [a, b, c, d, e, f, g, h] = sums;
+    let totals = [totals_of_four([a, b, c, d]), totals_of_four([e, f, g, h])];
+    array(
+        #[inline(always)]
+        |line| {
+            let rest = filters[line][whole..].iter().zip(&window[whole..]);
+            rest.fold(totals[line / 4][line % 4], |sum, (a, b)| sum + a * b)
+        },
+    )
+}
