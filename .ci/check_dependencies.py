@@ -8,7 +8,9 @@ import sys
 MOST_CRATES = 20
 HEAVY = ("candle", "cubecl", "wgpu")
 GPU_RUNTIME = {"tensorjack", "tensorjack-cubecl"}
-BELOW_NN = {"tensorjack", "tensorjack-autodiff", "tensorjack-derive", "tensorjack-files"}
+BELOW_NN = {"tensorjack"} | {
+    f"tensorjack-{name}" for name in ("autodiff", "collective", "derive", "files")
+}
 MAY_DEPEND_ON = {
     "tensorjack": set(),
     "tensorjack-cpu": {"tensorjack"},
@@ -18,6 +20,7 @@ MAY_DEPEND_ON = {
     "tensorjack-files": {"tensorjack"},
     "tensorjack-conformance": {"tensorjack", "tensorjack-files"},
     "tensorjack-autodiff": {"tensorjack"},
+    "tensorjack-collective": {"tensorjack", "tensorjack-autodiff"},
     "tensorjack-derive": set(),
     "tensorjack-nn": BELOW_NN,
     "tensorjack-graph": BELOW_NN | {"tensorjack-nn"},

@@ -22,6 +22,31 @@ pub fn backward(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     differentiate(loss, inputs, Graph::Free)
 }
 
+/// As [`backward`], but hands `take` each input's position and gradient as soon as that is whole, so
+/// that it can be sent or applied while the pass goes on.
+///
+/// With `allows_unused`, an input that the loss does not reach gets `None`, and is no error.
+pub fn backward_each(
+    loss: &Tensor,
+    inputs: &[&Tensor],
+    allows_unused: bool,
+    mut take: impl FnMut(usize, Option<Tensor>) -> Result<()>,
+) -> Result<()> {
+    let plan = plan(loss, inputs, allows_unused)?;
+    plan.stream(
+        vec![untracked(loss).full_like(1)?],
+        Graph::Free,
+        &mut |position, gradient| {
+            take(
+                position,
+                gradient
+                    .map(|it| it.cast(inputs[position].dtype()))
+                    .transpose()?,
+            )
+        },
+    )
+}
+
 /// As [`grad`], but the gradients are tracked, so that they can be differentiated again.
 ///
 /// ```
@@ -68,7 +93,7 @@ pub fn vjp(
     gradients.into_iter().zip(inputs).map(round).collect()
 }
 
-fn differentiate(loss: &Tensor, inputs: &[&Tensor], graph: Graph) -> Result<Vec<Tensor>> {
+fn plan<'a>(loss: &'a Tensor, inputs: &[&'a Tensor], allows_unused: bool) -> Result<Plan<'a>> {
     if loss.numel() != 1 || !loss.dtype().is_float() {
         let origin = edge_of(loss).filter(|edge| !edge.is_live());
         let origin = origin.map_or(String::new(), |edge| {
@@ -79,7 +104,7 @@ fn differentiate(loss: &Tensor, inputs: &[&Tensor], graph: Graph) -> Result<Vec<
         )));
     }
     let plan = Plan::new(&[loss], inputs, &[])?;
-    if let Some(position) = plan.first_unreached() {
+    if let Some(position) = plan.first_unreached().filter(|_| !allows_unused) {
         let causes: Vec<_> = ["detach"].into_iter().chain(plan.discrete_ops()).collect();
         return Err(refusal(format!(
             "the loss does not reach {}: it is unused, or lies behind an op that passes no gradient ({})",
@@ -87,7 +112,11 @@ fn differentiate(loss: &Tensor, inputs: &[&Tensor], graph: Graph) -> Result<Vec<
             causes.join(", ")
         )));
     }
-    let gradients = plan.run(vec![untracked(loss).full_like(1)?], graph)?;
+    Ok(plan)
+}
+
+fn differentiate(loss: &Tensor, inputs: &[&Tensor], graph: Graph) -> Result<Vec<Tensor>> {
+    let gradients = plan(loss, inputs, false)?.run(vec![untracked(loss).full_like(1)?], graph)?;
     let reached = gradients.iter().flatten().zip(inputs);
     reached
         .map(|(gradient, input)| gradient.cast(input.dtype()))

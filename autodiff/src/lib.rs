@@ -32,6 +32,6 @@ mod walk;
 pub use check::GradientCheck;
 pub use checkpoint::checkpoint;
 pub use custom::custom_backward;
-pub use differentiate::{backward, grad, tracked_grad, vjp};
+pub use differentiate::{backward, backward_each, grad, tracked_grad, vjp};
 pub use graph::Graph;
 pub use record::{is_tracked, named_variable, variable};

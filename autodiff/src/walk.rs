@@ -114,6 +114,53 @@ impl<'a> Plan<'a> {
 
     /// Carries one seed for each root down to the inputs. One that is not reached gets `None`.
     pub fn run(self, seeds: Vec<Tensor>, graph: Graph) -> Result<Vec<Option<Tensor>>> {
+        let mut gradients = vec![None; self.inputs.len()];
+        self.stream(seeds, graph, &mut |position, gradient| {
+            gradients[position] = gradient;
+            Ok(())
+        })?;
+        Ok(gradients)
+    }
+
+    /// For each step, the positions of the inputs whose gradients are whole after it, and then those that no step touches.
+    fn completions(&self) -> Vec<Vec<usize>> {
+        let mut last = HashMap::new();
+        for (step, &node) in self.steps.iter().enumerate().rev() {
+            let results = (0..node.outputs.len()).map(|output| (Arc::as_ptr(node), output));
+            let touched = node.operands.iter().flatten().map(key).chain(results);
+            last.extend(touched.map(|key| (key, step)));
+        }
+        let mut completions = vec![Vec::new(); self.steps.len() + 1];
+        for (position, &edge) in self.inputs.iter().enumerate() {
+            completions[*last.get(&key(edge)).unwrap_or(&self.steps.len())].push(position);
+        }
+        completions
+    }
+
+    /// As [`run`](Self::run), handing over each gradient as soon as it is whole.
+    pub fn stream(
+        self,
+        seeds: Vec<Tensor>,
+        graph: Graph,
+        take: &mut dyn FnMut(usize, Option<Tensor>) -> Result<()>,
+    ) -> Result<()> {
+        let completions = self.completions();
+        let mut complete = |step: usize, sums: &mut Sums| {
+            let total = |&position: &usize| {
+                sums.total(key(self.inputs[position]), self.inputs[position].spec())
+            };
+            let totals = completions[step]
+                .iter()
+                .map(total)
+                .collect::<Result<Vec<_>>>()?;
+            completions[step]
+                .iter()
+                .zip(totals)
+                .try_for_each(|(&position, total)| {
+                    sums.0.remove(&key(self.inputs[position]));
+                    take(position, total)
+                })
+        };
         let kept: HashSet<_> = self.inputs.iter().copied().map(key).collect();
         let mut sums = Sums::default();
         for (root, seed) in self.roots.iter().zip(seeds) {
@@ -121,7 +168,8 @@ impl<'a> Plan<'a> {
                 sums.add(root, Gradient::Whole(seed))?;
             }
         }
-        for &node in self.steps.iter().rev() {
+        complete(self.steps.len(), &mut sums)?;
+        for (step, &node) in self.steps.iter().enumerate().rev() {
             let rule = node.backward(graph == Graph::Free).ok_or_else(|| {
                 refusal(format!(
                     "what {} saved was freed by an earlier `backward`; use `grad` to keep it",
@@ -160,11 +208,9 @@ impl<'a> Plan<'a> {
                 };
                 sums.add(edge, gradient)?;
             }
+            complete(step, &mut sums)?;
         }
-        let inputs = self.inputs.iter();
-        inputs
-            .map(|&edge| sums.total(key(edge), edge.spec()))
-            .collect()
+        Ok(())
     }
 }
 

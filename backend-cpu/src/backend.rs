@@ -15,11 +15,9 @@ use crate::storage::{Data, Storage};
 
 impl Backend for Cpu {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new("cpu", 0, DeviceKind::Cpu).with_description(format!(
-            "{} with {}",
-            std::env::consts::ARCH,
-            self.level
-        ))
+        DeviceInfo::new("cpu", 0, DeviceKind::Cpu)
+            .with_description(format!("{} with {}", std::env::consts::ARCH, self.level))
+            .with_memory_bytes(crate::memory::installed_bytes())
     }
 
     fn supports_dtype(&self, dtype: DType) -> bool {

@@ -235,3 +235,14 @@ fn with_small<T>(capacity: usize, work: impl FnOnce(&mut Vec<Allocation>) -> T) 
     FREE.try_with(|free| work(&mut free.borrow_mut()[capacity.ilog2() as usize]))
         .ok()
 }
+
+pub(crate) fn installed_bytes() -> Option<u64> {
+    #[cfg(target_os = "linux")]
+    {
+        // SAFETY: `sysconf` only reads a setting.
+        let read = |name| u64::try_from(unsafe { libc::sysconf(name) }).ok();
+        read(libc::_SC_PHYS_PAGES)?.checked_mul(read(libc::_SC_PAGESIZE)?)
+    }
+    #[cfg(not(target_os = "linux"))]
+    None
+}

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cubecl::prelude::{ComputeClient, Runtime};
-use tensorjack::backend::{Backend, Buffer, DeviceInfo, KernelVariant, Meter, Operand, Support};
+use tensorjack::backend::{
+    Backend, Buffer, DeviceInfo, Interconnect, KernelVariant, Meter, Operand, Support,
+};
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, DType, Device, HostBytes, Result, Spec};
 
@@ -13,7 +15,7 @@ use crate::device::{Faults, Gpu, Guarded, Hardware, PendingChecks, Variants};
 use crate::fusion::{Node, PendingNodes, View};
 use crate::ir::Cores;
 use crate::state::GpuBackend;
-use crate::{composites, primitives};
+use crate::{Peers, composites, primitives};
 
 /// Makes a backend from a client of any CubeCL runtime.
 pub struct GpuBuilder<R: Runtime> {
@@ -23,6 +25,7 @@ pub struct GpuBuilder<R: Runtime> {
     cache_folder: Option<PathBuf>,
     has_math_library: bool,
     tensor_cores: Vec<Cores>,
+    peers: Option<Arc<dyn Peers>>,
 }
 
 impl<R: Runtime> GpuBuilder<R> {
@@ -38,6 +41,7 @@ impl<R: Runtime> GpuBuilder<R> {
             cache_folder: None,
             has_math_library: false,
             tensor_cores: Vec::new(),
+            peers: None,
         }
     }
 
@@ -70,6 +74,15 @@ impl<R: Runtime> GpuBuilder<R> {
     pub fn with_tensor_cores(self) -> Self {
         Self {
             tensor_cores: vec![Cores::F16, Cores::Bf16, Cores::Tf32, Cores::Int8],
+            ..self
+        }
+    }
+
+    /// Copies and collectives that do not pass through the host.
+    #[must_use]
+    pub fn with_peers(self, peers: impl Peers) -> Self {
+        Self {
+            peers: Some(Arc::new(peers)),
             ..self
         }
     }
@@ -112,6 +125,7 @@ impl<R: Runtime> GpuBuilder<R> {
             info,
             has_f64: self.has_math_library,
             pending: fuses.then(PendingNodes::default),
+            peers: self.peers,
         }))
     }
 }
@@ -132,13 +146,18 @@ fn fusion_setting(value: &str) -> Result<bool> {
 /// two with [`to_device`](tensorjack::Tensor::to_device).
 pub fn unfused(device: &Device) -> Result<Device> {
     let GpuBackend {
-        gpu, info, has_f64, ..
+        gpu,
+        info,
+        has_f64,
+        peers,
+        ..
     } = GpuBackend::of(&**device.backend(), "unfused")?;
     Ok(Device::new(Arc::new(GpuBackend {
         gpu: gpu.clone(),
         info: info.clone(),
         has_f64: *has_f64,
         pending: None,
+        peers: peers.clone(),
     })))
 }
 
@@ -234,6 +253,14 @@ impl Backend for GpuBackend {
 
     fn variants(&self) -> Vec<KernelVariant> {
         self.gpu.usage.read()
+    }
+
+    fn copy_from(&self, source: &dyn Backend, operand: &Operand) -> Option<Result<Buffer>> {
+        self.copy_from_peer(Self::downcast(source)?, operand)
+    }
+
+    fn interconnect(&self) -> Option<Result<Box<dyn Interconnect>>> {
+        self.own_interconnect()
     }
 }
 

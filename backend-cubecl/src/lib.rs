@@ -14,6 +14,7 @@ mod fusion;
 mod ir;
 mod kernels;
 mod numeric;
+mod peers;
 mod primitives;
 mod state;
 
@@ -21,3 +22,4 @@ pub use backend::{GpuBuilder, unfused};
 /// The version of CubeCL that the kernels use. `#[cube]` needs this name in scope.
 pub use cubecl;
 pub use device::{Faults, cache_folder};
+pub use peers::{Channel, Peers};

@@ -15,6 +15,7 @@ pub(crate) struct GpuBackend {
     pub(crate) has_f64: bool,
     /// `None` when fusion is off.
     pub(crate) pending: Option<PendingNodes>,
+    pub(crate) peers: Option<Arc<dyn crate::Peers>>,
 }
 
 impl GpuBackend {

@@ -1,4 +1,4 @@
-// The driver's calls, for one device whose work is done by the time each returns.
+// The driver's calls, for devices whose work is done by the time each returns.
 //
 // As on a GPU, a kernel's fault does not fail its launch. It ends the context, and fails each later call.
 
@@ -14,8 +14,8 @@ namespace {
 
 std::mutex mutex;
 Outcome &lost = *new Outcome, &refusal = *new Outcome;
-// Stands for the context, and for every stream.
-int handle;
+// Each stands for a device's context, and for its streams. The devices share one memory.
+char handles[8];
 thread_local void *current_context;
 size_t modules;
 
@@ -70,12 +70,17 @@ Status launch(Kernel &kernel, uint3 grid, uint3 block, size_t shared_bytes, void
 
 }  // namespace
 
+size_t device_bytes_from(const void *address) {
+  std::lock_guard held(mutex);
+  return bytes_from(static_cast<const char *>(address));
+}
+
 // The device
 
 EXPORT Status cuInit(unsigned) { return SUCCESS; }
 EXPORT Status cuDriverGetVersion(int *version) { return give(version, 13000); }
-EXPORT Status cuDeviceGetCount(int *count) { return give(count, 1); }
-EXPORT Status cuDeviceGet(int *device, int ordinal) { return ordinal ? INVALID_DEVICE : give(device, 0); }
+EXPORT Status cuDeviceGetCount(int *count) { return give(count, settings().devices); }
+EXPORT Status cuDeviceGet(int *device, int ordinal) { return ordinal >= settings().devices ? INVALID_DEVICE : give(device, ordinal); }
 EXPORT Status cuDeviceTotalMem_v2(size_t *bytes, int) { return give(bytes, settings().memory_bytes); }
 
 EXPORT Status cuDeviceGetName(char *name, int length, int) {
@@ -102,11 +107,11 @@ EXPORT Status cuGetErrorString(Status status, const char **text) {
 
 // The context and streams
 
-EXPORT Status cuDevicePrimaryCtxRetain(void **context, int) { return give(context, &handle); }
+EXPORT Status cuDevicePrimaryCtxRetain(void **context, int device) { return give(context, &handles[device]); }
 EXPORT Status cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 EXPORT Status cuCtxGetCurrent(void **context) { return give(context, current_context); }
 EXPORT Status cuCtxSetCurrent(void *context) { return give(&current_context, context); }
-EXPORT Status cuStreamCreate(void **stream, unsigned) { return *stream = &handle, nothing(); }
+EXPORT Status cuStreamCreate(void **stream, unsigned) { return *stream = current_context, nothing(); }
 EXPORT Status cuStreamSynchronize(void *) { return nothing(); }
 
 // Memory
@@ -126,6 +131,11 @@ EXPORT Status cuMemAllocAsync(char **start, size_t bytes, void *) { return cuMem
 EXPORT Status cuMemFreeAsync(char *start, void *) { return cuMemFree_v2(start); }
 EXPORT Status cuMemcpyHtoDAsync_v2(char *to, const void *from, size_t bytes, void *) { return copy(to, from, to, bytes); }
 EXPORT Status cuMemcpyDtoHAsync_v2(void *to, const char *from, size_t bytes, void *) { return copy(to, from, from, bytes); }
+
+EXPORT Status cuMemcpyPeerAsync(char *to, void *to_context, const char *from, void *, size_t bytes, void *stream) {
+  if (stream != to_context || bytes > device_bytes_from(from)) return INVALID_VALUE;
+  return copy(to, from, to, bytes);
+}
 
 // Kernels
 

@@ -40,7 +40,7 @@ struct Outcome {
 // settings.cpp
 
 struct Settings {
-  int capability;
+  int capability, devices;
   size_t memory_bytes, shared_bytes;
   std::string include_folder, kernel_folder;
   // If not empty, sources are saved here, and only the first kernel is compiled and run.
@@ -52,6 +52,12 @@ struct Settings {
 };
 const Settings &settings();
 [[gnu::format(printf, 1, 2)]] std::string format(const char *pattern, ...);
+
+// driver.cpp
+
+EXPORT Status cuCtxGetCurrent(void **context);
+// `bytes_from`, for a caller outside the driver's lock.
+size_t device_bytes_from(const void *address);
 
 // memory.cpp
 

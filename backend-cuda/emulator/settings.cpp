@@ -24,6 +24,7 @@ static std::string variable(const char *name, const char *otherwise = "") {
 static Settings read_settings() {
   Settings read{};
   read.capability = std::stoi(variable("EMULATOR_SM", "80"));
+  read.devices = std::stoi(variable("EMULATOR_DEVICES", "1"));
   read.memory_bytes = std::stoull(variable("EMULATOR_MEMORY_MIB", "8192")) << 20;
   int shared_kib = read.capability == 70 ? 96 : read.capability == 75 ? 64 : read.capability == 80 ? 163
                  : read.capability == 90 ? 227 : 99;

@@ -12,7 +12,9 @@
 
 mod cache;
 mod kernels;
+mod nccl;
 mod nvrtc;
+mod peers;
 mod probe;
 mod runtime;
 mod server;
@@ -54,10 +56,11 @@ impl Provider for Cuda {
         let info = gpu.info();
         let nvrtc_version = nvrtc.version().map_err(CoreError::device_not_available)?;
         let folder = cache_folder(&gpu.identity(&nvrtc_version));
-        let client = runtime::client(gpu, nvrtc, folder.clone()).map_err(|error| {
+        let stream = runtime::stream(gpu, nvrtc, folder.clone()).map_err(|error| {
             CoreError::device_not_available(format!("{info} did not open: {error}"))
         })?;
-        GpuBuilder::new(client, info)
+        GpuBuilder::new(stream.client.clone(), info)
+            .with_peers(stream)
             .with_cache_folder(folder)
             .with_math_library()
             .with_tensor_cores()

@@ -98,6 +98,7 @@ impl Gpu {
         DeviceInfo::new("cuda", self.index, DeviceKind::Gpu)
             .with_description(description)
             .with_max_buffer_bytes(self.bytes)
+            .with_memory_bytes(Some(self.bytes))
     }
 
     /// Whatever decides a kernel's machine code or its speed, besides its source.

@@ -13,25 +13,31 @@ use tensorjack_cubecl::cubecl;
 
 use crate::kernels::Generator;
 use crate::nvrtc::Nvrtc;
+use crate::peers::Stream;
 use crate::probe::{Gpu, MOST_BLOCKS};
 use crate::server::Server;
 
 /// A GPU has one server, however often it is opened.
-pub(crate) fn client(
+pub(crate) fn stream(
     gpu: &Gpu,
     nvrtc: &'static Nvrtc,
     cache_folder: Option<PathBuf>,
-) -> Result<ComputeClient<CudaRuntime>, DriverError> {
-    static CLIENTS: Mutex<BTreeMap<usize, ComputeClient<CudaRuntime>>> =
-        Mutex::new(BTreeMap::new());
-    let mut clients = CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(client) = clients.get(&gpu.index) {
-        return Ok(client.clone());
+) -> Result<Stream, DriverError> {
+    static STREAMS: Mutex<BTreeMap<usize, Stream>> = Mutex::new(BTreeMap::new());
+    let mut streams = STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(stream) = streams.get(&gpu.index) {
+        return Ok(stream.clone());
     }
     let server = Server::new(gpu, nvrtc, cache_folder)?;
+    let (context, raw) = (server.context.clone(), server.stream);
     let client = ComputeClient::init(&Ordinal(gpu.index as u16), server);
-    clients.insert(gpu.index, client.clone());
-    Ok(client)
+    let stream = Stream {
+        client,
+        context,
+        raw,
+    };
+    streams.insert(gpu.index, stream.clone());
+    Ok(stream)
 }
 
 #[derive(Debug, Clone, Default)]

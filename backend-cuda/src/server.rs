@@ -40,8 +40,8 @@ type Result<T, E = ServerError> = std::result::Result<T, E>;
 
 #[derive(Debug)]
 pub(crate) struct Server {
-    context: Arc<CudaContext>,
-    stream: CUstream,
+    pub(crate) context: Arc<CudaContext>,
+    pub(crate) stream: CUstream,
     memory: MemoryManagement<Storage>,
     compiler: Compiler,
     functions: HashMap<KernelId, Function>,
@@ -328,7 +328,7 @@ impl ServerCommunication for Server {
 
 impl DeviceService for Server {
     fn init(_: DeviceId) -> Self {
-        unreachable!("`runtime::client` makes each server, since that can fail")
+        unreachable!("`runtime::stream` makes each server, since that can fail")
     }
 
     fn utilities(&self) -> ServerUtilitiesHandle {

@@ -1,8 +1,11 @@
 //! The flags that say how text is generated.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, PoisonError};
 
+use anyhow::Result;
 use indicatif::ProgressBar;
+use tensorjack_collective::Communicator;
 use tensorjack_text::{CausalLm, Generator, Tokenizer};
 
 use crate::output;
@@ -44,7 +47,8 @@ impl GenerationArgs {
         &self,
         model: &'a dyn CausalLm,
         tokenizer: &'a Tokenizer,
-    ) -> Generator<'a> {
+        ranks: &Communicator,
+    ) -> Result<Generator<'a>> {
         if self.temperature == 0.0 && (self.top_k > 1 || self.top_p < 1.0 || self.min_p > 0.0) {
             tracing::warn!(
                 "--top-k, --top-p and --min-p change nothing without a --temperature above 0"
@@ -57,8 +61,14 @@ impl GenerationArgs {
             .with_top_p(self.top_p)
             .with_min_p(self.min_p)
             .with_progress(prompt_progress());
-        let generator = self.seed.into_iter().fold(generator, Generator::with_seed);
-        self.stop.iter().fold(generator, Generator::with_stop)
+        let mut seed = self.seed;
+        if seed.is_none() && ranks.size() > 1 {
+            // Every rank must pick the same tokens.
+            let drawn = ranks.all_gather_bytes(&RandomState::new().hash_one(()).to_le_bytes())?;
+            seed = Some(u64::from_le_bytes(drawn[0][..].try_into()?));
+        }
+        let generator = seed.into_iter().fold(generator, Generator::with_seed);
+        Ok(self.stop.iter().fold(generator, Generator::with_stop))
     }
 }
 

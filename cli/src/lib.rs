@@ -18,6 +18,7 @@ mod model;
 mod onnx;
 mod outcome;
 mod output;
+mod parallel;
 mod workload;
 
 use std::process::ExitCode;

@@ -4,12 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use tensorjack::DType;
 use tensorjack::op::Activations;
-use tensorjack::{DType, Device};
 use tensorjack_nn::{CausalLm, WeightFormat, WeightOptions};
 use tensorjack_text::{Hub, ModelFiles};
 
 use crate::output;
+use crate::parallel::Rank;
 
 /// `--model`, `--weights`, `--dtype` and `--threads`. Add them to a command with `#[command(flatten)]`.
 #[derive(clap::Args)]
@@ -74,10 +75,10 @@ impl ModelArgs {
         &self,
         files: &ModelFiles,
         activations: Activations,
-        device: &Device,
+        rank: &Rank,
     ) -> Result<Box<dyn CausalLm>> {
         set_threads(self.threads)?;
-        Ok(files.load(self.options(activations), device)?)
+        Ok(files.load_placed(self.options(activations), &rank.device, &rank.placement)?)
     }
 
     /// What `--weights` and `--dtype` ask for.

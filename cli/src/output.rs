@@ -1,6 +1,7 @@
 //! Results on stdout, and everything else on stderr. Use these in place of `println!`, which panics
 //! when the reader has gone.
 
+use std::cell::Cell;
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
@@ -11,8 +12,31 @@ use serde::Serialize;
 use tensorjack_text::Download;
 use tracing_subscriber::EnvFilter;
 
+thread_local! {
+    static IS_QUIET: Cell<bool> = const { Cell::new(false) };
+}
+
+/// While it lives, this thread shows no results, notes or bars. Warnings still go out.
+pub struct Quiet(());
+
+impl Quiet {
+    pub fn unless(speaks: bool) -> Self {
+        IS_QUIET.set(!speaks);
+        Self(())
+    }
+}
+
+impl Drop for Quiet {
+    fn drop(&mut self) {
+        IS_QUIET.set(false);
+    }
+}
+
 /// Writes `text` to stdout at once, and says whether anyone is still reading.
 pub fn stream(text: impl Display) -> Result<bool> {
+    if IS_QUIET.get() {
+        return Ok(true);
+    }
     let mut stdout = io::stdout().lock();
     match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
@@ -53,12 +77,17 @@ impl<T: Serialize> Display for Json<'_, T> {
 
 /// Writes a line to stderr.
 pub fn note(text: impl Display) {
-    // With stderr closed there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "{text}");
+    if !IS_QUIET.get() {
+        // With stderr closed there is nobody left to tell.
+        let _ = writeln!(io::stderr(), "{text}");
+    }
 }
 
 /// A bar on stderr, shown only on a terminal and cleared when dropped. `template` is indicatif's.
 pub fn progress(total: u64, template: &str) -> ProgressBar {
+    if IS_QUIET.get() {
+        return ProgressBar::hidden();
+    }
     let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
     ProgressBar::new(total).with_style(style)
 }

@@ -7,11 +7,12 @@ use anyhow::{Result, bail, ensure};
 use tensorjack::observation::{Capture, PROCESSOR_OUTPUT_OBSERVATION_PATH};
 use tensorjack::op::Activations;
 use tensorjack::{DType, Device, Tensor};
-use tensorjack_nn::{Bert, CausalLm, ImageProcessor, KvCache, ResNet, WeightFormat};
+use tensorjack_nn::{Bert, CausalLm, ImageProcessor, KvCache, Placement, ResNet, WeightFormat};
 use tensorjack_text::ModelFiles;
 
 use crate::model::{ModelArgs, set_threads};
 use crate::onnx;
+use crate::parallel::Rank;
 
 /// The model and its input. Add them to a command with `#[command(flatten)]`.
 #[derive(clap::Args)]
@@ -19,7 +20,7 @@ pub struct WorkloadArgs {
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
 }
 
 #[derive(clap::Args)]
@@ -37,15 +38,26 @@ struct InputArgs {
 }
 
 impl WorkloadArgs {
-    pub fn load(&self, activations: Activations, device: &Device) -> Result<Workload> {
+    pub fn load(&self, activations: Activations, rank: &Rank) -> Result<Workload> {
         set_threads(self.model.threads)?;
+        let device = &rank.device;
+        let check_resident = || {
+            ensure!(
+                matches!(rank.placement, Placement::Resident),
+                "--parallel is for decoders, and {} is not one",
+                self.name()
+            );
+            Ok(())
+        };
         if self.is_onnx() {
+            check_resident()?;
             return self.load_onnx(device);
         }
         let files = self.model.fetch_any()?;
         let (path, weights) = (files.path(), self.model.weights);
         let (input, model) = match files.model_type()?.as_deref() {
             Some("resnet") => {
+                check_resident()?;
                 let Some(image) = &self.input.image else {
                     bail!("{} is a ResNet; give it an --image", self.name());
                 };
@@ -65,6 +77,7 @@ impl WorkloadArgs {
                 (pixels, Model::ResNet(ResNet::load(path, device)?.into()))
             }
             Some("bert") => {
+                check_resident()?;
                 let options = self.model.options(activations);
                 let ids = self.encode(&files, device)?;
                 (ids, Model::Bert(Bert::load(path, options, device)?.into()))
@@ -74,7 +87,7 @@ impl WorkloadArgs {
                 let ids = self.encode(&files, device)?;
                 (
                     ids,
-                    Model::Decoder(self.model.load(&files, activations, device)?),
+                    Model::Decoder(self.model.load(&files, activations, rank)?),
                 )
             }
         };

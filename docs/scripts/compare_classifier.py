@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check `examples/classifier` against the same recipe in PyTorch, against kills, and in TensorBoard.
+"""Check `examples/classifier` beside the same recipe in PyTorch, under kills, and in TensorBoard.
 
 It needs `torch` and `tensorboard`, and exits with status 1 if any of the three fails.
 """

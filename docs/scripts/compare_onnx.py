@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Compare `tensorjack run` with ONNX Runtime on real models: their results, or their speed and memory.
+"""Compare `tensorjack run` with ONNX Runtime on real models: results, or speed and memory.
 
-It needs `onnxruntime`, `safetensors` and `huggingface_hub`, and `optimum-onnx` to export a model that
-FOLDER does not have yet. `agree` exits with status 1 if a model does not.
+It needs `onnxruntime`, `safetensors` and `huggingface_hub`, and `optimum-onnx` to export a model
+that FOLDER does not have yet. `agree` exits with status 1 if a model does not.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def inputs(path: Path, batch: int, length: int) -> Arrays:
     new = 1 if is_cached else length
     open_sizes = {"batch_size": batch, "num_channels": 3, "sequence_length": new}
     open_sizes |= {"decoder_sequence_length": new, "past_sequence_length + 1": length + 1}
-    arrays = {}
+    arrays: Arrays = {}
     for name, port in names.items():
         shape = [it if isinstance(it, int) else open_sizes.get(it, length) for it in port.shape]
         if name.endswith("attention_mask"):
@@ -112,7 +112,10 @@ def agree(args: argparse.Namespace, scratch: Path) -> int:
 
 def time_onnxruntime(model: str, given: str, repeat: int) -> None:
     """Prints what `tensorjack run --json` does, and the KiB that the imports took."""
-    imported, options = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, onnxruntime.SessionOptions()
+    imported, options = (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        onnxruntime.SessionOptions(),
+    )
     options.intra_op_num_threads = 2
     session, arrays, seconds = onnxruntime.InferenceSession(model, options), load_file(given), []
     for _ in range(repeat + 1):

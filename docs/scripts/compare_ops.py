@@ -51,7 +51,9 @@ def pytorch_backward(name: str, x: list[Any]) -> Callable[[], object]:
         winners = aten.max_pool2d_with_indices(x[0], *window)[1]
         return lambda: aten.max_pool2d_with_indices_backward(x[1], x[0], *window, winners)
     if name == "avg_pool2d_backward":
-        return lambda: aten.avg_pool2d_backward(x[1], x[0], [2, 2], [2, 2], [0, 0], False, True, None)
+        return lambda: aten.avg_pool2d_backward(
+            x[1], x[0], [2, 2], [2, 2], [0, 0], False, True, None
+        )
     if name == "batch_norm_backward":
         kept = aten.native_batch_norm(x[0], x[2], x[2], None, None, True, 0.1, 1e-5)[1:]
         return lambda: aten.native_batch_norm_backward(

@@ -60,8 +60,13 @@ impl AsRef<[u8]> for Region {
 #[cfg(unix)]
 impl Drop for Region {
     fn drop(&mut self) {
-        let (advice, Range { start, end }) =
-            (memmap2::UncheckedAdvice::DontNeed, self.range.clone());
+        /// Reading one byte may map a run of pages this long, neighbours' bytes included.
+        const RUN: usize = 2 << 20;
+        let (start, end) = (
+            self.range.start / RUN * RUN,
+            self.range.end.next_multiple_of(RUN).min(self.map.len()),
+        );
+        let advice = memmap2::UncheckedAdvice::DontNeed;
         // SAFETY: the mapping is of a file and was never written to, so a page that another region
         // still reads comes back from the file with the same bytes. A failure only costs memory.
         let _ = unsafe { self.map.unchecked_advise_range(advice, start, end - start) };

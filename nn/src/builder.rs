@@ -2,13 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
+use tensorjack::{CoreError, DType, Device, Result, Tensor, ValidatableConfig};
+use tensorjack_collective::Communicator;
 use tensorjack_files::malformed;
 
 use crate::checkpoint::{Arrangement, Encoding, Stored};
+use crate::format::{Conversion, finished};
 use crate::parameter::needs_widening;
+use crate::placed::{InFile, Shard, Split};
 use crate::settings::check_amount;
 use crate::warning::warning;
 use crate::{Checkpoint, Parameter, ParameterValue, WeightFormat, WeightOptions};
@@ -50,12 +54,22 @@ pub struct Builder {
     path: String,
     options: WeightOptions,
     arrangement: Arrangement,
+    device: Device,
+    holding: Holding,
+}
+
+/// How much of each matrix from a checkpoint goes to the device.
+#[derive(Debug, Clone)]
+pub(crate) enum Holding {
+    Whole,
+    InFile,
+    /// Split evenly, unless it says how.
+    Shard(Communicator, Option<Split>),
 }
 
 #[derive(Debug)]
 struct Shared {
     source: Source,
-    device: Device,
     log: Mutex<Log>,
 }
 
@@ -88,7 +102,6 @@ impl Builder {
     fn root(source: Source, device: &Device) -> Self {
         let shared = Shared {
             source,
-            device: device.clone(),
             log: Mutex::default(),
         };
         Self {
@@ -96,6 +109,8 @@ impl Builder {
             path: String::new(),
             options: WeightOptions::new(),
             arrangement: Arrangement::AsHeld,
+            device: device.clone(),
+            holding: Holding::Whole,
         }
     }
 
@@ -133,7 +148,7 @@ impl Builder {
 
     /// Where parameters are put.
     pub fn device(&self) -> &Device {
-        &self.shared.device
+        &self.device
     }
 
     pub(crate) fn options(&self) -> WeightOptions {
@@ -146,6 +161,30 @@ impl Builder {
             arrangement,
             ..self
         }
+    }
+
+    pub(crate) fn placed(&self, device: &Device, holding: Holding) -> Self {
+        Self {
+            device: device.clone(),
+            holding,
+            ..self.clone()
+        }
+    }
+
+    /// Those that matrices are split over.
+    pub(crate) fn ranks(&self) -> Option<&Communicator> {
+        match &self.holding {
+            Holding::Shard(ranks, _) => Some(ranks),
+            _ => None,
+        }
+    }
+
+    /// The same builder, which if it splits matrices, gives each rank these runs of rows.
+    pub(crate) fn with_runs(mut self, runs: impl Fn(usize) -> Vec<Range<usize>>) -> Self {
+        if let Holding::Shard(ranks, split) = &mut self.holding {
+            *split = Some(Split::new(ranks, runs));
+        }
+        self
     }
 
     /// Whether there is a `bias` to read. One that a checkpoint lacks counts as zero.
@@ -197,36 +236,60 @@ impl Builder {
         let name = self.full_name(name);
         let format = self.format_for(&name, shape[1]);
         let value = match &self.shared.source {
-            Source::Seed(seed) => {
-                format.convert(self.initial(*seed, &name, &shape, init)?.into())?
-            }
+            Source::Seed(seed) => finished(
+                format.convert(self.initial(*seed, &name, &shape, init)?.into())?,
+                self.options.activations,
+            )?,
             Source::Checkpoint(checkpoint) => {
                 let stored = self.take(checkpoint, &name, &shape)?;
                 if format == WeightFormat::Stored {
                     self.warn_if_not_held(&name, &stored);
                 }
-                // The device picks an expert out of one tensor.
-                let is_stack = matches!(self.arrangement, Arrangement::Split(_));
-                format.load(&stored, shape, is_stack, self.device())?
+                self.place(
+                    &name,
+                    Conversion {
+                        stored,
+                        format,
+                        activations: self.options.activations,
+                        // The device picks an expert out of one tensor.
+                        must_be_whole: matches!(self.arrangement, Arrangement::Split(_)),
+                        device: self.device.clone(),
+                    },
+                )?
             }
         };
-        let value = value.map_blocks(|block| {
-            Ok(match block {
-                ParameterValue::Quantized(matrix) => matrix
-                    .clone()
-                    .with_activations(self.options.activations)
-                    .into(),
-                // A weight may be narrower than the activations, but not wider.
-                ParameterValue::Dense(tensor) if tensor.dtype() == DType::F64 => {
-                    tensor.cast(DType::F32)?.into()
-                }
-                dense => dense.clone(),
-            })
-        })?;
         if let ParameterValue::Dense(matrix) = &value.blocks()[0] {
             self.warn_if_widened(&name, matrix.dtype());
         }
         Ok(Parameter::new(name, value).with_arrangement(self.arrangement.clone()))
+    }
+
+    fn place(&self, name: &str, matrix: Conversion) -> Result<ParameterValue> {
+        let (ranks, split) = match &self.holding {
+            Holding::Whole => return matrix.load(),
+            Holding::InFile => return Ok(InFile::new(matrix)?.into()),
+            Holding::Shard(ranks, split) => (ranks, split.clone()),
+        };
+        let shape = matrix.shape();
+        let height = match &self.arrangement {
+            Arrangement::Split(experts) => shape[0] / experts.len(),
+            _ => shape[0],
+        };
+        let split = split.unwrap_or_else(|| Split::even(ranks, height));
+        if split.leaves_one_idle() {
+            return Err(CoreError::invalid_config(format!(
+                "{name} has too few rows or heads to split over {} ranks",
+                ranks.size()
+            )));
+        }
+        let runs = (0..shape[0]).step_by(height).flat_map(|top| {
+            split
+                .own()
+                .iter()
+                .map(move |run| top + run.start..top + run.end)
+        });
+        let own = matrix.picked(runs.collect()).load()?;
+        Ok(Shard { own, split, shape }.into())
     }
 
     /// Warns of the checkpoint's tensors that no module has read, and returns their names.

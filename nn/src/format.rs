@@ -71,68 +71,123 @@ impl WeightFormat {
             (_, Some([format, _])) => crate::pack::pack(&value.to_dense()?, format)?.into(),
         })
     }
+}
 
-    /// Loads a matrix, in as many blocks of rows as the device's buffers need, unless it `must_be_whole`.
-    pub(crate) fn load(
-        self,
-        stored: &Stored,
-        [rows, columns]: [usize; 2],
-        must_be_whole: bool,
-        device: &Device,
-    ) -> Result<ParameterValue> {
-        let row_bytes = match (self, stored.encoding()) {
-            (Self::Quantized(format), _) | (Self::Stored, &Encoding::Quantized(format)) => {
+/// A matrix in a file, and what it is to become on a device.
+#[derive(Clone)]
+pub(crate) struct Conversion {
+    pub(crate) stored: Stored,
+    pub(crate) format: WeightFormat,
+    pub(crate) activations: Activations,
+    pub(crate) must_be_whole: bool,
+    pub(crate) device: Device,
+}
+
+impl Conversion {
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        [0, 1].map(|dim| self.stored.shape()[dim])
+    }
+
+    /// On the device.
+    pub(crate) fn row_bytes(&self) -> usize {
+        let columns = self.shape()[1];
+        match (self.format, self.stored.encoding()) {
+            (WeightFormat::Quantized(format), _)
+            | (WeightFormat::Stored, &Encoding::Quantized(format)) => {
                 columns / format.block_len() * format.block_bytes()
             }
-            (Self::Float(dtype), _) => columns * dtype.size(),
-            (_, Encoding::Dense(dtype)) if stored.widened_on_host(device).is_none() => {
+            (WeightFormat::Float(dtype), _) => columns * dtype.size(),
+            (_, Encoding::Dense(dtype)) if self.stored.widened_on_host(&self.device).is_none() => {
                 columns * dtype.size()
             }
             _ => columns * DType::F32.size(),
-        };
-        let fitting =
-            (device.info().max_buffer_bytes() / row_bytes.max(1) as u64).min(rows as u64) as usize;
-        if must_be_whole || fitting == 0 {
-            return self.load_rows(stored, 0..rows, columns, device);
+        }
+    }
+
+    /// The matrix of these runs of rows.
+    pub(crate) fn picked(&self, runs: Vec<Range<usize>>) -> Self {
+        Self {
+            stored: self.stored.picked(runs),
+            device: self.device.clone(),
+            ..*self
+        }
+    }
+
+    /// Fetches the file's pages, if the matrix is used as it lies there.
+    pub(crate) fn read_ahead(&self) {
+        if self.packing().is_none() {
+            self.stored.read_ahead();
+        }
+    }
+
+    /// In as many blocks of rows as the device's buffers need, unless it must be whole.
+    pub(crate) fn load(&self) -> Result<ParameterValue> {
+        let (rows, limit) = (self.shape()[0], self.device.info().max_buffer_bytes());
+        let fitting = (limit / self.row_bytes().max(1) as u64).min(rows as u64) as usize;
+        if self.must_be_whole || fitting == 0 {
+            return self.load_rows(0..rows);
         }
         let step = rows.div_ceil(rows.div_ceil(fitting));
-        let spans = (0..rows)
+        let blocks = (0..rows)
             .step_by(step)
-            .map(|start| start..rows.min(start + step));
-        let blocks = spans.map(|rows| self.load_rows(stored, rows, columns, device));
+            .map(|start| self.load_rows(start..rows.min(start + step)));
         blocks.collect::<Result<_>>().map(RowBlocks::join)
     }
 
-    fn load_rows(
-        self,
-        stored: &Stored,
-        rows: Range<usize>,
-        columns: usize,
-        device: &Device,
-    ) -> Result<ParameterValue> {
-        let (dtype, width) = match (self, stored.encoding()) {
-            (Self::Float(dtype), found) if *found != Encoding::Dense(dtype) => (dtype, columns),
-            (Self::Quantized(format), found) if *found != Encoding::Quantized(format) => (
-                DType::U8,
-                columns / format.block_len() * format.block_bytes(),
-            ),
-            _ => return stored.upload_rows(rows, device),
+    pub(crate) fn load_rows(&self, rows: Range<usize>) -> Result<ParameterValue> {
+        finished(self.converted_rows(rows)?, self.activations)
+    }
+
+    /// The dtype and the width of the converted storage, unless the file has that already.
+    fn packing(&self) -> Option<(DType, usize)> {
+        match (self.format, self.stored.encoding()) {
+            (WeightFormat::Float(dtype), found) if *found != Encoding::Dense(dtype) => {
+                Some((dtype, self.shape()[1]))
+            }
+            (WeightFormat::Quantized(format), found) if *found != Encoding::Quantized(format) => {
+                Some((DType::U8, self.row_bytes()))
+            }
+            _ => None,
+        }
+    }
+
+    fn converted_rows(&self, rows: Range<usize>) -> Result<ParameterValue> {
+        let Self {
+            stored,
+            format,
+            device,
+            ..
+        } = self;
+        let Some((dtype, width)) = self.packing() else {
+            return stored.upload_rows(rows, device);
         };
-        let step = (WEIGHTS_AT_ONCE / columns.max(1)).max(1);
+        let step = (WEIGHTS_AT_ONCE / self.shape()[1].max(1)).max(1);
         if rows.len() <= step {
-            return self.convert(stored.upload_rows(rows, device)?);
+            return format.convert(stored.upload_rows(rows, device)?);
         }
         let mut whole = Tensor::zeros([rows.len(), width], dtype, device)?;
         for start in rows.clone().step_by(step) {
             let part =
-                self.convert(stored.upload_rows(start..rows.end.min(start + step), device)?)?;
+                format.convert(stored.upload_rows(start..rows.end.min(start + step), device)?)?;
             whole.slice_assign(part.storage()[0], 0, start - rows.start)?;
         }
-        Ok(match self {
-            Self::Quantized(format) => QuantizedTensor::from_packed(whole, format)?.into(),
+        Ok(match *format {
+            WeightFormat::Quantized(format) => QuantizedTensor::from_packed(whole, format)?.into(),
             _ => whole.into(),
         })
     }
+}
+
+/// A matrix as it is multiplied.
+pub(crate) fn finished(matrix: ParameterValue, activations: Activations) -> Result<ParameterValue> {
+    Ok(match matrix {
+        ParameterValue::Quantized(matrix) => matrix.with_activations(activations).into(),
+        // A weight may be narrower than the activations, but not wider.
+        ParameterValue::Dense(tensor) if tensor.dtype() == DType::F64 => {
+            tensor.cast(DType::F32)?.into()
+        }
+        dense => dense,
+    })
 }
 
 impl fmt::Display for WeightFormat {

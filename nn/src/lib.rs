@@ -2,7 +2,7 @@
 //!
 //! | To | Start at |
 //! |---|---|
-//! | Run a language model | [`Decoder`] |
+//! | Run a language model | [`Decoder`], [`Placement`] |
 //! | Encode text, or classify images | [`Bert`], [`ResNet`] |
 //! | Write a model | [`Builder`], [`Module`], [`Linear`], [`CausalLm`] |
 //! | Train one | [`Gradients`], [`Optimizer`], [`LoraConfig`] |
@@ -25,6 +25,7 @@ mod pack;
 mod parameter;
 #[cfg(feature = "image")]
 mod pixels;
+mod placed;
 mod random;
 mod resnet;
 mod settings;
@@ -35,10 +36,10 @@ pub use bert::{Bert, BertConfig, BertOutput};
 pub use builder::{Builder, Init};
 pub use causal_lm::{CausalLm, KvCache, Rotary};
 pub use checkpoint::{Checkpoint, save_safetensors};
-pub use decoder::{Decoder, DecoderConfig};
 /// The name in the first release, when only Llama loaded.
 #[doc(no_inline)]
 pub use decoder::{Decoder as Llama, DecoderConfig as LlamaConfig};
+pub use decoder::{Decoder, DecoderConfig, Placement};
 pub use format::{WeightFormat, WeightOptions};
 pub use layers::{
     Adapter, BatchNorm, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, Dropout,
@@ -74,3 +75,7 @@ struct ModelsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/training.md")]
 struct TrainingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/parallel.md")]
+struct ParallelPage;

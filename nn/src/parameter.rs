@@ -7,6 +7,7 @@ use tensorjack::{CoreError, DType, Device, Result, Tensor, Weight};
 
 use crate::blocks::RowBlocks;
 use crate::checkpoint::Arrangement;
+use crate::placed::Placed;
 
 /// What a [`Parameter`] holds.
 #[derive(Debug, Clone)]
@@ -18,6 +19,8 @@ pub enum ParameterValue {
     Quantized(QuantizedTensor),
     /// A matrix that was loaded in runs of rows, since it is too large for one buffer of its device.
     Blocks(RowBlocks),
+    /// A matrix that a [`Placement`](crate::Placement) leaves in its file, or splits over ranks.
+    Placed(Placed),
 }
 
 impl ParameterValue {
@@ -26,6 +29,7 @@ impl ParameterValue {
         match self {
             Self::Dense(tensor) => tensor.shape().into(),
             Self::Quantized(matrix) => matrix.shape().into(),
+            Self::Placed(matrix) => matrix.shape().into(),
             Self::Blocks(blocks) => {
                 let shapes = || blocks.parts().iter().map(Self::shape);
                 vec![shapes().map(|it| it[0]).sum(), blocks.parts()[0].shape()[1]]
@@ -43,6 +47,7 @@ impl ParameterValue {
         match self {
             Self::Dense(tensor) => Ok(tensor.clone()),
             Self::Quantized(matrix) => matrix.dequantize(),
+            Self::Placed(matrix) => matrix.whole()?.to_dense(),
             Self::Blocks(blocks) => {
                 let parts = blocks.parts().iter().map(Self::to_dense);
                 Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
@@ -56,6 +61,7 @@ impl ParameterValue {
             Self::Dense(tensor) => tensor.to_device(device)?.into(),
             Self::Quantized(matrix) => matrix.to_device(device)?.into(),
             Self::Blocks(_) => self.map_blocks(|block| block.to_device(device))?,
+            Self::Placed(matrix) => matrix.whole()?.to_device(device)?,
         })
     }
 
@@ -81,6 +87,7 @@ impl ParameterValue {
             Self::Dense(tensor) => vec![tensor],
             Self::Quantized(matrix) => vec![matrix.packed()],
             Self::Blocks(blocks) => blocks.parts().iter().flat_map(Self::storage).collect(),
+            Self::Placed(matrix) => matrix.storage(),
         }
     }
 
@@ -89,6 +96,7 @@ impl ParameterValue {
             Self::Dense(tensor) => tensor,
             Self::Quantized(matrix) => matrix,
             Self::Blocks(blocks) => blocks,
+            Self::Placed(matrix) => matrix.weight(),
         }
     }
 
@@ -254,7 +262,7 @@ impl Parameter {
         Ok(())
     }
 
-    /// Whether training leaves it alone. One that is quantized or in blocks is always frozen, and so is
+    /// Whether training leaves it alone. One that is not a plain tensor is always frozen, and so is
     /// a statistic.
     pub fn is_frozen(&self) -> bool {
         self.frozen || self.is_statistic || !matches!(self.value, ParameterValue::Dense(_))
@@ -312,6 +320,7 @@ impl Parameter {
 fn not_dense(name: &str, value: &ParameterValue) -> CoreError {
     let form = match value {
         ParameterValue::Blocks(_) => "too large for one buffer",
+        ParameterValue::Placed(_) => "not wholly on its device",
         _ => "quantized",
     };
     CoreError::invalid_config(format!("{name} is {form}, and a plain tensor is needed"))

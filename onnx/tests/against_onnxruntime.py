@@ -101,8 +101,12 @@ def images():
         yield one("ConvTranspose", x, floats(4, 3, 3, 4), floats(6), group=2, **window)
         yield one("AveragePool", x, kernel_shape=[2, 3], count_include_pad=1, **window)
     for pads, more in [([2, 0, 1, 3], [1, 0]), ([1, 1, 1, 1], [1, 2])]:
-        yield one("ConvTranspose", x, floats(4, 3, 3, 4), strides=[2, 3], pads=pads, output_padding=more)
-    yield one("ConvTranspose", floats(1, 4, 2, 3, 2), floats(4, 2, 2, 2, 3), strides=[2, 1, 3], group=2)
+        yield one(
+            "ConvTranspose", x, floats(4, 3, 3, 4), strides=[2, 3], pads=pads, output_padding=more
+        )
+    yield one(
+        "ConvTranspose", floats(1, 4, 2, 3, 2), floats(4, 2, 2, 2, 3), strides=[2, 1, 3], group=2
+    )
     window = {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 2, 1], "ceil_mode": 1}
     yield one("MaxPool", x, results=2, **window)
     yield one("AveragePool", x, **window)
@@ -141,17 +145,47 @@ def quantized():
     yield one("ms.QLinearSoftmax", *image, np.float32(1 / 256), u8(0), axis=1, opset=13, off_by=1)
     yield one("ms.QLinearConcat", *out, *image, *image, axis=1, off_by=1)
     a, b = ints(u8, 3, 8), ints(i8, 8, 5) // 2
-    yield one("ms.QGemm", a, scales(), u8(9), b.T.copy(), scales(5), np.zeros([5], i8), i32(range(5)), *out, transB=1, off_by=1)
+    yield one(
+        "ms.QGemm",
+        a,
+        scales(),
+        u8(9),
+        b.T.copy(),
+        scales(5),
+        np.zeros([5], i8),
+        i32(range(5)),
+        *out,
+        transB=1,
+        off_by=1,
+    )
     yield one("ms.MatMulIntegerToFloat", a, b, scales(), scales(5), u8(9), None, floats(5))
     yield one("ms.DynamicQuantizeMatMul", floats(3, 8), b, scales(5), None, floats(5))
-    for bits, block, depth, is_half in itertools.product([4, 8], [16, 64], [80, 192], [True, False]):
+    for bits, block, depth, is_half in itertools.product(
+        [4, 8], [16, 64], [80, 192], [True, False]
+    ):
         across = -(-depth // block)
         steps = scales(5 * across).astype(np.float16 if is_half else np.float32).astype(np.float32)
         for zeros in [None, ints(u8, 5 * -(-across * bits // 8))]:
             operands = floats(2, 3, depth), ints(u8, 5, across, block * bits // 8), steps, zeros
-            yield one("ms.MatMulNBits", *operands, None, floats(5), K=depth, N=5, bits=bits, block_size=block)
+            yield one(
+                "ms.MatMulNBits",
+                *operands,
+                None,
+                floats(5),
+                K=depth,
+                N=5,
+                bits=bits,
+                block_size=block,
+            )
     for zeros in [None, ints(u8, 6, 1)]:
-        yield one("ms.GatherBlockQuantized", ints(u8, 6, 16), i64([[5, 0]]), scales(6, 2), zeros, block_size=16)
+        yield one(
+            "ms.GatherBlockQuantized",
+            ints(u8, 6, 16),
+            i64([[5, 0]]),
+            scales(6, 2),
+            zeros,
+            block_size=16,
+        )
 
 
 def transformers():
@@ -169,12 +203,39 @@ def transformers():
     yield one("ms.FusedMatMul", x, floats(5, 32), transB=1, alpha=0.3)
     yield one("ms.RotaryEmbedding", x, ids.astype(np.int64), *tables)
     yield one("ms.RotaryEmbedding", floats(2, 2, 3, 16), i64([5]), *tables, interleaved=1)
-    yield one("ms.RotaryEmbedding", floats(2, 3, 48), i64([5]), *tables, num_heads=2, rotary_embedding_dim=16)
+    yield one(
+        "ms.RotaryEmbedding",
+        floats(2, 3, 48),
+        i64([5]),
+        *tables,
+        num_heads=2,
+        rotary_embedding_dim=16,
+    )
     for padding in [mask, i32([2, 3])]:
         yield one("ms.Attention", x, floats(32, 48) / 4, floats(48), padding, num_heads=2)
     past = floats(2, 2, 4, 16), floats(2, 2, 4, 16)
-    yield one("ms.MultiHeadAttention", x, floats(2, 3, 32), floats(2, 3, 32), floats(96), mask, num_heads=2)
-    yield one("ms.MultiHeadAttention", x, x, x, None, None, floats(1, 2, 3, 7), *past, num_heads=2, unidirectional=1, results=3)
+    yield one(
+        "ms.MultiHeadAttention",
+        x,
+        floats(2, 3, 32),
+        floats(2, 3, 32),
+        floats(96),
+        mask,
+        num_heads=2,
+    )
+    yield one(
+        "ms.MultiHeadAttention",
+        x,
+        x,
+        x,
+        None,
+        None,
+        floats(1, 2, 3, 7),
+        *past,
+        num_heads=2,
+        unidirectional=1,
+        results=3,
+    )
     heads = {"num_heads": 4, "kv_num_heads": 2, "results": 3}
     for settings in [{}, {"do_rotary": 1}, {"local_window_size": 2, "softcap": 1.5, "scale": 0.4}]:
         rotary = tables if "do_rotary" in settings else ()
@@ -193,7 +254,8 @@ def graphs():
         "a loop that ends by its data",
         """g () => (last, all) {
             going = Constant <value = bool {1}> ()
-            last, all = Loop (most, going, x) <body = b (int64 turn, bool was, float[3] a) => (bool is, float[3] b, float[3] c) {
+            last, all = Loop (most, going, x) <body = b (int64 turn, bool was, float[3] a)
+                => (bool is, float[3] b, float[3] c) {
                 b = Add (a, x)
                 step = CastLike (turn, x)
                 c = Mul (b, step)
@@ -252,7 +314,9 @@ def check(command, model, inputs, off_by, folder):
         model.graph.input.append(helper.make_tensor_value_info(name, kind, value.shape))
     names = [port.name for port in model.graph.output]
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    expected = dict(zip(names, session.run(names, {k: v.copy() for k, v in inputs.items()}), strict=True))
+    expected = dict(
+        zip(names, session.run(names, {k: v.copy() for k, v in inputs.items()}), strict=True)
+    )
     for port in model.graph.output:
         port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(expected[port.name].dtype)
     for given in [inputs, {}]:

@@ -7,7 +7,7 @@ use anyhow::Context;
 use serde_json::Value;
 use tensorjack::{CoreError, DType, Device};
 use tensorjack_files::{open, read_json, write_atomically};
-use tensorjack_nn::{CausalLm, Decoder, DecoderConfig, WeightOptions, gguf};
+use tensorjack_nn::{CausalLm, Decoder, DecoderConfig, Placement, WeightOptions, gguf};
 
 use crate::error::{Result, ensure};
 use crate::tokenizer::Tokenizer;
@@ -38,7 +38,19 @@ impl ModelFiles {
 
     /// Loads the language model.
     pub fn load(&self, options: WeightOptions, device: &Device) -> Result<Box<dyn CausalLm>> {
-        Ok(Box::new(Decoder::load(&self.path, options, device)?))
+        self.load_placed(options, device, &Placement::Resident)
+    }
+
+    /// Loads a language model that outgrows `device`.
+    pub fn load_placed(
+        &self,
+        options: WeightOptions,
+        device: &Device,
+        placement: &Placement,
+    ) -> Result<Box<dyn CausalLm>> {
+        Ok(Box::new(Decoder::load_placed(
+            &self.path, options, device, placement,
+        )?))
     }
 
     /// Fails as [`load`](Self::load) would for the settings in a folder's `config.json`. It needs no weights.

@@ -12,6 +12,7 @@ use crate::backend::BackendArg;
 use crate::model::{ActivationsArg, ModelArgs};
 use crate::outcome::Outcome;
 use crate::output;
+use crate::parallel::{ParallelArgs, Rank};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +23,7 @@ pub struct Args {
         value_name = "TEXT",
         num_args = 0..=1,
         default_missing_value = "",
-        conflicts_with_all = ["model", "weights", "dtype", "prompt_tokens", "new_tokens", "depth", "batch", "exact_activations"]
+        conflicts_with_all = ["model", "weights", "dtype", "prompt_tokens", "new_tokens", "depth", "batch", "exact_activations", "parallel"]
     )]
     ops: Option<String>,
     /// Time one pass over this many tokens, with logits for the last only
@@ -43,21 +44,30 @@ pub struct Args {
     activations: ActivationsArg,
     #[command(flatten)]
     backend: BackendArg,
+    #[command(flatten)]
+    parallel: ParallelArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
-    let device = args.backend.open()?;
+    args.parallel
+        .launch(&args.backend, false, args.model.threads, |rank| {
+            run_on(&args, rank)
+        })
+}
+
+fn run_on(args: &Args, rank: &Rank) -> Result<Outcome> {
+    let device = &rank.device;
     if let Some(filter) = &args.ops {
         crate::model::set_threads(args.model.threads)?;
-        run_ops(&device, filter, args.json)?;
+        run_ops(device, filter, args.json)?;
         return Ok(Outcome::Success);
     }
     let model = args
         .model
-        .load(&args.model.fetch()?, args.activations.get(), &device)?;
+        .load(&args.model.fetch()?, args.activations.get(), rank)?;
     let (prompt_tokens, new_tokens) = (args.prompt_tokens.get(), args.new_tokens.get());
     let (prefill, decode) = Throughput::measure(
         &model,

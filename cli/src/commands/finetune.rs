@@ -8,13 +8,14 @@ use clap::builder::RangedU64ValueParser;
 use serde_json::json;
 use tensorjack::DType;
 use tensorjack::op::Activations;
-use tensorjack_nn::{Linear, LoraConfig, Module, WeightFormat, load_lora};
+use tensorjack_nn::{Linear, LoraConfig, Module, Placement, WeightFormat, load_lora};
 use tensorjack_text::{Dataset, Event, Finetune, FinetuneOptions};
 
 use crate::backend::BackendArg;
 use crate::model::ModelArgs;
 use crate::outcome::Outcome;
 use crate::output;
+use crate::parallel::{ParallelArgs, Rank};
 
 /// As in PEFT, the projections of the queries and of the values, under each of their names.
 const USUAL_TARGETS: [&str; 4] = ["q_proj", "v_proj", "qkv_proj", "c_attn"];
@@ -63,7 +64,7 @@ pub struct Args {
     /// The most tokens in an example [default: 256, or the model's context if that is less]
     #[arg(long, value_name = "N", value_parser = count(u32::MAX))]
     context: Option<usize>,
-    /// Examples in a batch
+    /// Examples in a batch. With --parallel data the ranks share them
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 12))]
     batch_size: usize,
     /// Batches in a step, which take no more memory than one
@@ -72,6 +73,9 @@ pub struct Args {
     /// Compute each layer's activations again in the backward pass, for far less memory
     #[arg(long)]
     checkpoint_activations: bool,
+    /// With --parallel data, keep each weight's optimizer state on only one rank
+    #[arg(long, requires = "parallel")]
+    shard_optimizer: bool,
     /// The rank of the adapter
     #[arg(long, value_name = "R", default_value_t = 8, value_parser = count(u32::MAX))]
     rank: usize,
@@ -104,6 +108,8 @@ pub struct Args {
     overwrite: bool,
     #[command(flatten)]
     backend: BackendArg,
+    #[command(flatten)]
+    parallel: ParallelArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -163,6 +169,7 @@ impl Args {
         options.no_shuffle = self.no_shuffle;
         options.save_every = self.save_every;
         options.resume = self.resume;
+        options.shard_optimizer = self.shard_optimizer;
         options.overwrite = self.overwrite;
         let settings = [
             ("weights", json!(self.model.weights.to_string())),
@@ -205,11 +212,24 @@ pub fn run(mut args: Args) -> Result<Outcome> {
     let (data, mut options) = (Dataset::read(&args.data)?, args.options());
     options.eval_data = args.eval_data.as_ref().map(Dataset::read).transpose()?;
     options.check()?;
-    let device = args.backend.open()?;
+    args.parallel
+        .launch(&args.backend, true, args.model.threads, |rank| {
+            run_on(&args, &data, options.clone(), rank)
+        })
+}
+
+fn run_on(
+    args: &Args,
+    data: &Dataset,
+    mut options: FinetuneOptions,
+    rank: &Rank,
+) -> Result<Outcome> {
+    options.ranks = rank.ranks.clone();
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
-    let mut model = args.model.load(&files, Activations::Exact, &device)?;
-    if args.checkpoint_activations {
+    let mut model = args.model.load(&files, Activations::Exact, rank)?;
+    // Otherwise the backward pass would hold every layer's weights.
+    if args.checkpoint_activations || matches!(rank.placement, Placement::Layerwise) {
         model.checkpoint_activations()?;
     }
     let targets = json!(args.targets(&model).join(","));
@@ -220,7 +240,7 @@ pub fn run(mut args: Args) -> Result<Outcome> {
         Some(folder) => load_lora(&mut model, folder)?,
         None => args.lora(&model).attach(&mut model, args.seed)?,
     }
-    let finetune = Finetune::new(&mut model, &tokenizer, &data, options)?;
+    let finetune = Finetune::new(&mut model, &tokenizer, data, options)?;
     let (done, steps, out) = (
         finetune.history().losses.len(),
         args.steps,
@@ -274,7 +294,7 @@ pub fn run(mut args: Args) -> Result<Outcome> {
             "best_step": history.best_step,
             "step_seconds": step_seconds,
             trained: out.to_string(),
-            "backend": device.to_string(),
+            "backend": rank.device.to_string(),
         }))?;
     } else if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
         output::line(format_args!(

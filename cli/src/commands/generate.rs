@@ -11,6 +11,7 @@ use crate::generation::GenerationArgs;
 use crate::model::{ActivationsArg, AdapterArg, ModelArgs};
 use crate::outcome::Outcome;
 use crate::output;
+use crate::parallel::{ParallelArgs, Rank};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,18 +34,27 @@ pub struct Args {
     activations: ActivationsArg,
     #[command(flatten)]
     backend: BackendArg,
+    #[command(flatten)]
+    parallel: ParallelArgs,
     /// Print one JSON object for each prompt at the end, in place of the text
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
-    let device = args.backend.open()?;
+    args.parallel
+        .launch(&args.backend, false, args.model.threads, |rank| {
+            run_on(&args, rank)
+        })
+}
+
+fn run_on(args: &Args, rank: &Rank) -> Result<Outcome> {
+    let device = &rank.device;
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
-    let mut model = args.model.load(&files, args.activations.get(), &device)?;
+    let mut model = args.model.load(&files, args.activations.get(), rank)?;
     args.adapter.attach(&mut model)?;
-    let generator = args.generation.generator(&model, &tokenizer);
+    let generator = args.generation.generator(&model, &tokenizer, &rank.ranks)?;
     let generator = generator.with_max_tokens(args.max_tokens);
     let mut batch = if args.chat {
         let chats = args.prompt.iter().map(|it| [Message::new("user", it)]);
@@ -59,7 +69,7 @@ pub fn run(args: Args) -> Result<Outcome> {
         results[index].0.push(token.id);
         if index > 0 || args.json {
             results[index].1 += &token.text;
-        } else if !output::stream(token.text)? {
+        } else if !output::stream(token.text)? && rank.ranks.size() == 1 {
             return Ok(Outcome::Success);
         }
     }

@@ -11,6 +11,7 @@ use crate::backend::BackendArg;
 use crate::model::{ActivationsArg, AdapterArg, ModelArgs};
 use crate::outcome::Outcome;
 use crate::output;
+use crate::parallel::{ParallelArgs, Rank};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,17 +29,25 @@ pub struct Args {
     activations: ActivationsArg,
     #[command(flatten)]
     backend: BackendArg,
+    #[command(flatten)]
+    parallel: ParallelArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
+    args.parallel
+        .launch(&args.backend, false, args.model.threads, |rank| {
+            run_on(&args, rank)
+        })
+}
+
+fn run_on(args: &Args, rank: &Rank) -> Result<Outcome> {
     let text = read_text(&args.text)?;
-    let device = args.backend.open()?;
     let files = args.model.fetch()?;
     let tokenizer = files.tokenizer()?;
-    let mut model = args.model.load(&files, args.activations.get(), &device)?;
+    let mut model = args.model.load(&files, args.activations.get(), rank)?;
     args.adapter.attach(&mut model)?;
     let bar = output::progress(0, "{wide_bar} {pos}/{len} windows {eta} {msg}");
     let context = args.context.map(|context| context as usize);

@@ -10,6 +10,7 @@ use crate::backend::BackendArg;
 use crate::model::ActivationsArg;
 use crate::outcome::Outcome;
 use crate::output;
+use crate::parallel::Rank;
 use crate::workload::WorkloadArgs;
 
 #[derive(clap::Args)]
@@ -31,7 +32,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Outcome> {
     let profile = Arc::new(Profile::new());
     let device = args.backend.open()?.with_interceptor(profile.clone());
-    let workload = args.workload.load(args.activations.get(), &device)?;
+    let workload = args
+        .workload
+        .load(args.activations.get(), &Rank::alone(device.clone()))?;
     // The first run compiles kernels and brings the weights into memory.
     workload.infer(args.new_tokens)?;
     profile.take();

@@ -10,6 +10,7 @@ use tensorjack_conformance::Shadow;
 
 use crate::backend::{self, BackendArg};
 use crate::outcome::Outcome;
+use crate::parallel::Rank;
 use crate::workload::WorkloadArgs;
 use crate::{destination, output};
 
@@ -42,7 +43,9 @@ pub fn run(args: Args) -> Result<Outcome> {
     let shadow = Arc::new(Shadow::against(&reference));
     // On the device, it also sees the ops that convert the weights.
     let watched = device.with_interceptor(shadow.clone());
-    let workload = args.workload.load(Activations::Exact, &watched);
+    let workload = args
+        .workload
+        .load(Activations::Exact, &Rank::alone(watched));
     let run = workload.and_then(|workload| workload.infer(args.new_tokens));
 
     let report = shadow.take();

@@ -22,7 +22,7 @@ fn finetune(model: &TinyModel, data: (&str, &str), out: &str, flags: &str) -> Co
     command
 }
 
-fn on_text(model: &TinyModel, out: &str, flags: &str) -> Command {
+pub fn on_text(model: &TinyModel, out: &str, flags: &str) -> Command {
     finetune(
         model,
         ("data.txt", TEXT),
@@ -35,7 +35,7 @@ fn adapter(model: &TinyModel, out: &str) -> Vec<u8> {
     fs::read(model.file(out).join("adapter_model.safetensors")).unwrap()
 }
 
-fn losses(result: &Value) -> Vec<f64> {
+pub fn losses(result: &Value) -> Vec<f64> {
     serde_json::from_value(result["losses"].clone()).unwrap()
 }
 

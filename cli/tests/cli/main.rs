@@ -9,6 +9,7 @@ mod generate;
 #[cfg(feature = "wgpu")]
 mod graph;
 mod hub;
+mod parallel;
 mod perplexity;
 mod quantize;
 mod support;

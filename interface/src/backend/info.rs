@@ -23,6 +23,7 @@ pub struct DeviceInfo {
     kind: DeviceKind,
     description: String,
     max_buffer_bytes: u64,
+    memory_bytes: Option<u64>,
 }
 
 impl DeviceInfo {
@@ -34,6 +35,7 @@ impl DeviceInfo {
             kind,
             description: String::new(),
             max_buffer_bytes: u64::MAX,
+            memory_bytes: None,
         }
     }
 
@@ -51,6 +53,15 @@ impl DeviceInfo {
     pub fn with_max_buffer_bytes(self, max_buffer_bytes: u64) -> Self {
         Self {
             max_buffer_bytes,
+            ..self
+        }
+    }
+
+    /// States all of the device's memory.
+    #[must_use]
+    pub fn with_memory_bytes(self, memory_bytes: Option<u64>) -> Self {
+        Self {
+            memory_bytes,
             ..self
         }
     }
@@ -78,6 +89,11 @@ impl DeviceInfo {
     /// The most bytes that one tensor can take.
     pub fn max_buffer_bytes(&self) -> u64 {
         self.max_buffer_bytes
+    }
+
+    /// All of the device's memory, where the backend can tell.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.memory_bytes
     }
 }
 

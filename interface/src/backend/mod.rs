@@ -5,14 +5,17 @@
 
 mod buffer;
 mod info;
+mod link;
 mod meter;
 mod variant;
 
 pub use buffer::{Buffer, Operand};
 pub use info::{DeviceInfo, DeviceKind};
+pub use link::{Collective, Interconnect, Link};
 pub use meter::{Counters, Meter, Reservation};
 pub use variant::KernelVariant;
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::any::Any;
@@ -118,6 +121,17 @@ pub trait Backend: Any + Send + Sync {
     /// keeps the first 64. The conformance suite fails a device that has dropped one.
     fn variants(&self) -> Vec<KernelVariant> {
         Vec::new()
+    }
+
+    /// Copies a dense operand of another device, if you can without the host.
+    fn copy_from(&self, source: &dyn Backend, operand: &Operand) -> Option<Result<Buffer>> {
+        let _ = (source, operand);
+        None
+    }
+
+    /// Your own collectives, or why they are not installed. Without them, data goes through the host.
+    fn interconnect(&self) -> Option<Result<Box<dyn Interconnect>>> {
+        None
     }
 }
 

@@ -145,6 +145,18 @@ fn transfer(x: &Tensor, device: &Device) -> Result<Tensor> {
         return Ok(x.without_interceptors());
     }
     device.check_holds("to_device", x.dtype(), x.spec().byte_len())?;
+    if x.numel() > 0 && x.device.info().backend() == device.info().backend() {
+        let mut dense = x.without_interceptors();
+        if !dense.layout().is_dense() {
+            dense = dense.run(crate::op::Primitive::Copy, &[])?;
+        }
+        if let Some(buffer) = device
+            .backend()
+            .copy_from(&**x.device.backend(), &dense.operand)
+        {
+            return Ok(Tensor::dense(buffer?, &x.spec(), device));
+        }
+    }
     Tensor::from_bytes(
         x.to_bytes()?,
         x.shape(),

@@ -210,7 +210,7 @@ impl Tensor {
         Ok(self.to_vec().map_err(|error| error.within("item"))?[0])
     }
 
-    /// This tensor on `device`. Between two devices the data goes through the host.
+    /// This tensor on `device`. The data goes through the host, unless the backend has a shorter way.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         if self.device == *device && device.chain.is_empty() {
             return Ok(self.clone());

@@ -24,6 +24,7 @@ impl Encoding {
             ParameterValue::Dense(tensor) => Self::Dense(tensor.dtype()),
             ParameterValue::Quantized(matrix) => Self::Quantized(matrix.format()),
             ParameterValue::Blocks(blocks) => Self::of(&blocks.parts()[0]),
+            ParameterValue::Placed(_) => Self::Unknown("layerwise or split".into()),
         }
     }
 }
@@ -44,6 +45,8 @@ enum Data {
     Strided(Region, Vec<usize>, usize),
     /// Tensors of one shape, each of which continues the rows of the last.
     Stacked(Vec<Stored>),
+    /// These runs of another's rows. They are copied, since pages of the file would bring other rows along.
+    Picked(Box<Stored>, Vec<Range<usize>>),
 }
 
 impl Stored {
@@ -104,6 +107,22 @@ impl Stored {
             })
     }
 
+    /// These runs of a matrix's rows, in turn.
+    pub(crate) fn picked(&self, runs: Vec<Range<usize>>) -> Self {
+        Self {
+            shape: vec![runs.iter().map(Range::len).sum(), self.shape[1]],
+            encoding: self.encoding.clone(),
+            data: Data::Picked(self.clone().into(), runs),
+        }
+    }
+
+    /// Has the system fetch its pages, if it lies in the file as it is used.
+    pub(crate) fn read_ahead(&self) {
+        if let Data::RowMajor(bytes) = &self.data {
+            std::hint::black_box(bytes.as_ref().iter().step_by(4096).max());
+        }
+    }
+
     /// A dense matrix's transpose.
     pub(crate) fn transposed(&self) -> Option<Self> {
         let (&[rows, columns], &Encoding::Dense(dtype)) = (&self.shape[..], &self.encoding) else {
@@ -112,7 +131,7 @@ impl Stored {
         let (bytes, strides) = match &self.data {
             Data::RowMajor(bytes) => (bytes, vec![1, columns]),
             Data::Strided(bytes, strides, _) => (bytes, vec![strides[1], strides[0]]),
-            Data::Interleaved(..) | Data::Stacked(_) => return None,
+            Data::Interleaved(..) | Data::Stacked(_) | Data::Picked(..) => return None,
         };
         Self::strided(bytes, vec![columns, rows], strides, dtype)
     }
@@ -126,7 +145,7 @@ impl Stored {
         let (bytes, strides) = match &self.data {
             Data::RowMajor(bytes) => (bytes, &[height * columns, columns, 1][..]),
             Data::Strided(bytes, strides, _) => (bytes, &strides[..]),
-            Data::Interleaved(..) | Data::Stacked(_) => return None,
+            Data::Interleaved(..) | Data::Stacked(_) | Data::Picked(..) => return None,
         };
         let start = (index * strides[0] + rows.start * strides[1]) * dtype.size();
         let rest = bytes.part(start, bytes.as_ref().len().checked_sub(start)?)?;
@@ -233,18 +252,35 @@ impl Stored {
             }
             Data::Stacked(parts) => {
                 let height = self.rows() / parts.len();
-                let starts = (0..rows.end).step_by(height);
-                for (start, part) in starts.zip(parts).skip(rows.start / height) {
-                    let own = rows.start.saturating_sub(start)..height.min(rows.end - start);
-                    let piece = part.row_bytes(own.clone())?;
-                    if bytes.is_empty() {
-                        self.reserve(&mut bytes, piece.len() / own.len() * rows.len())?;
-                    }
-                    bytes.extend_from_slice(&piece);
-                }
+                bytes = self.join(parts.iter().map(|part| (part, 0..height)), rows)?;
+            }
+            Data::Picked(whole, runs) => {
+                bytes = self.join(runs.iter().map(|run| (&**whole, run.clone())), rows)?
             }
         }
         Ok(bytes.into())
+    }
+
+    /// Some rows of what `runs` make in turn.
+    fn join<'a>(
+        &self,
+        runs: impl Iterator<Item = (&'a Self, Range<usize>)>,
+        rows: Range<usize>,
+    ) -> Result<Vec<u8>> {
+        let (mut bytes, mut start) = (Vec::new(), 0);
+        for (part, run) in runs {
+            let [first, end] = [rows.start, rows.end]
+                .map(|row| run.start + row.saturating_sub(start).min(run.len()));
+            start += run.len();
+            if first < end {
+                let piece = part.row_bytes(first..end)?;
+                if bytes.is_empty() {
+                    self.reserve(&mut bytes, piece.len() / (end - first) * rows.len())?;
+                }
+                bytes.extend_from_slice(&piece);
+            }
+        }
+        Ok(bytes)
     }
 
     fn gather(

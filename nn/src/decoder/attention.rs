@@ -1,10 +1,13 @@
 //! A layer's self-attention.
 
+use std::ops::Range;
+
 use tensorjack::{AttentionOptions, DType, Result, Tensor};
 
 use super::config::DecoderConfig;
 use super::family::Family;
-use super::parts::{Norm, observe_if_named, projection, soft_cap};
+use super::parts::{Norm, is_captured, observe_if_named, projection, soft_cap};
+use crate::placed::{Split, share};
 use crate::{Builder, KvCache, Linear, impl_module};
 
 /// Capped scores are tensors of their own, so they are made about this many at a time.
@@ -24,7 +27,12 @@ pub(super) struct Attention {
     head_norms: Vec<Norm>,
     /// Only observations show on which side of the transpose the norms are.
     norms_after_transpose: bool,
-    widths: [usize; 3],
+    /// Of the queries, the keys and the values.
+    head_counts: [usize; 3],
+    /// Those that this rank attends with.
+    own_heads: [Range<usize>; 3],
+    /// Of what the queries' heads give, over ranks.
+    split: Option<Split>,
     head_dim: usize,
     layer: usize,
     window: Option<usize>,
@@ -37,20 +45,47 @@ impl_module!(Attention {
     head_norms
 });
 
+/// A rank's heads of the queries, the keys and the values. Queries go with their keys, and with more
+/// ranks than keys, several ranks have the same one.
+fn heads_of(config: &DecoderConfig, rank: usize, size: usize) -> [Range<usize>; 3] {
+    let (count, group) = (config.key_heads, config.heads / config.key_heads);
+    let (queries, keys) = if size <= count {
+        let keys = share(count, rank, size);
+        (keys.start * group..keys.end * group, keys)
+    } else {
+        let key = ((rank + 1) * count - 1) / size;
+        let sharers = share(size, key, count);
+        let own = share(group, rank - sharers.start, sharers.len());
+        (key * group + own.start..key * group + own.end, key..key + 1)
+    };
+    [queries, keys.clone(), keys]
+}
+
 impl Attention {
     pub(super) fn new(builder: &Builder, config: &DecoderConfig, layer: usize) -> Result<Self> {
         let (family, head_dim) = (config.family, config.head_dim);
         let (names, hidden) = (&family.names().attention, config.hidden_size);
-        let widths = [config.heads, config.key_heads, config.key_heads].map(|it| it * head_dim);
-        let inputs = names.inputs.iter().zip(widths).map(|(name, width)| {
-            let is_fused = names.inputs.len() == 1;
-            let width = if is_fused { widths.iter().sum() } else { width };
-            projection(
-                builder.child(name),
-                config,
-                [hidden, width],
-                config.qkv_bias,
-            )
+        let head_counts = [config.heads, config.key_heads, config.key_heads];
+        let widths = head_counts.map(|it| it * head_dim);
+        let (rank, size) = builder.ranks().map_or((0, 1), |it| (it.rank(), it.size()));
+        let rows = |rank, part: usize, top: usize| {
+            let heads = &heads_of(config, rank, size)[part];
+            top + heads.start * head_dim..top + heads.end * head_dim
+        };
+        let inputs = names.inputs.iter().enumerate().map(|(index, name)| {
+            let parts = if names.inputs.len() == 1 {
+                0..3
+            } else {
+                index..index + 1
+            };
+            let top = |part: usize| widths[parts.start..part].iter().sum();
+            let builder = builder.child(name).with_runs(|rank| {
+                parts
+                    .clone()
+                    .map(|part| rows(rank, part, top(part)))
+                    .collect()
+            });
+            projection(builder, config, [hidden, top(parts.end)], config.qkv_bias)
         });
         let head_norms = ["q_norm", "k_norm"].into_iter();
         let head_norms = head_norms.filter(|_| family.has_head_norms());
@@ -71,7 +106,11 @@ impl Attention {
                 .map(|name| Norm::new(&builder.child(name), config, head_dim))
                 .collect::<Result<_>>()?,
             norms_after_transpose: family == Family::Gemma3,
-            widths,
+            head_counts,
+            own_heads: heads_of(config, rank, size),
+            split: builder
+                .ranks()
+                .map(|ranks| Split::new(ranks, |rank| vec![rows(rank, 0, 0)])),
             head_dim,
             layer,
             window: config.window.filter(|_| config.sliding[layer]),
@@ -86,7 +125,19 @@ impl Attention {
         rope: Option<&Tables>,
         cache: &mut KvCache,
     ) -> Result<Tensor> {
-        let [mut q, mut k, v] = self.heads(x)?;
+        let [mut q, mut k, v] = if self.split.is_some() && is_captured(x) {
+            let all = self.heads(x, self.head_counts, Linear::forward)?;
+            let own = |part: usize| {
+                all[part].narrow(1, self.own_heads[part].start, self.own_heads[part].len())
+            };
+            [own(0)?, own(1)?, own(2)?]
+        } else {
+            self.heads(
+                x,
+                self.own_heads.each_ref().map(Range::len),
+                Linear::forward_own,
+            )?
+        };
         if let Some(tables) = rope {
             (q, k) = (self.rotate(&q, tables)?, self.rotate(&k, tables)?);
         }
@@ -99,26 +150,32 @@ impl Attention {
                 None => self.attend(q, k, v),
             },
         )?;
-        let output = self
-            .output
-            .forward(&heads.transpose(1, 2)?.flatten(2, 3)?)?;
+        let mut flat = heads.transpose(1, 2)?.flatten(2, 3)?;
+        if let Some(split) = &self.split {
+            flat = split.gather(&flat)?;
+        }
+        let output = self.output.forward(&flat)?;
         observe_if_named(output, self.dropout_path.as_deref())?.observe(&self.path)
     }
 
     /// The queries, keys and values, as `[batch, heads, positions, width]`.
-    fn heads(&self, x: &Tensor) -> Result<[Tensor; 3]> {
+    fn heads(
+        &self,
+        x: &Tensor,
+        counts: [usize; 3],
+        project: fn(&Linear, &Tensor) -> Result<Tensor>,
+    ) -> Result<[Tensor; 3]> {
         let [batch, positions, _] = x.sizes()?;
         let fused = match &self.inputs[..] {
-            [fused] => fused.forward(x)?.split(self.widths, 2)?,
+            [fused] => project(fused, x)?.split(counts.map(|it| it * self.head_dim), 2)?,
             _ => Vec::new(),
         };
         let heads = |index: usize| {
             let flat = match fused.get(index) {
                 Some(part) => part.clone(),
-                None => self.inputs[index].forward(x)?,
+                None => project(&self.inputs[index], x)?,
             };
-            let count = self.widths[index] / self.head_dim;
-            let heads = flat.reshape([batch, positions, count, self.head_dim])?;
+            let heads = flat.reshape([batch, positions, counts[index], self.head_dim])?;
             match self.head_norms.get(index) {
                 Some(norm) if self.norms_after_transpose => norm.forward(&heads.transpose(1, 2)?),
                 Some(norm) => norm.forward(&heads)?.transpose(1, 2),

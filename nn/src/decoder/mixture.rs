@@ -8,6 +8,9 @@ use crate::checkpoint::Arrangement;
 use crate::settings::Activation;
 use crate::{Builder, Init, Parameter, ParameterValue, impl_module};
 
+/// This rank's rows of `gate`, `up` and `down`, on the device.
+type Stacks = [ParameterValue; 3];
+
 #[derive(Debug)]
 pub(super) struct Mixture {
     path: String,
@@ -65,16 +68,25 @@ impl Mixture {
         let [batch, positions, width] = x.sizes()?;
         let tokens = x.flatten(0, 1)?;
         let logits = tokens.cast(DType::F32)?.linear(&self.router, None)?;
-        let odds = logits.observe(&self.router_path)?.softmax(-1)?;
+        let mut odds = logits.observe(&self.router_path)?.softmax(-1)?;
+        if let Some(shard) = self.gate.value().shard() {
+            // Devices of different backends could break a near tie differently.
+            odds = shard.split.ranks.broadcast(&odds, 0)?;
+        }
+        let stacks = &[
+            self.gate.value().local()?,
+            self.up.value().local()?,
+            self.down.value().local()?,
+        ];
         let (mut weights, chosen) = odds.topk(self.used, -1, true)?;
         if self.normalizes {
             weights = weights.div(&weights.sum([-1], true)?)?;
         }
         let chosen = chosen.flatten(0, 1)?;
         let outputs = if positions == 1 {
-            self.run_by_token(&tokens, &chosen)?
+            self.run_by_token(stacks, &tokens, &chosen)?
         } else {
-            self.run_by_expert(&tokens, &chosen)?
+            self.run_by_expert(stacks, &tokens, &chosen)?
         };
         let outputs = outputs.reshape([batch * positions, self.used, width])?;
         let weighted = outputs.mul(&weights.cast(x.dtype())?.unsqueeze(-1)?)?;
@@ -85,17 +97,17 @@ impl Mixture {
     }
 
     /// For decoding. The device picks each expert's matrices, so the host never waits for it.
-    fn run_by_token(&self, tokens: &Tensor, chosen: &Tensor) -> Result<Tensor> {
+    fn run_by_token(&self, stacks: &Stacks, tokens: &Tensor, chosen: &Tensor) -> Result<Tensor> {
         let outputs = (0..chosen.numel()).map(|choice| {
             let expert = chosen.narrow(0, choice, 1)?;
             let x = tokens.narrow(0, choice / self.used, 1)?;
-            self.run(&x, |stack| stack.index_select(0, &expert))
+            self.run(stacks, &x, |stack| stack.index_select(0, &expert))
         });
         Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)
     }
 
     /// For a prompt. One read of the choices lets each expert take all of its tokens at once.
-    fn run_by_expert(&self, tokens: &Tensor, chosen: &Tensor) -> Result<Tensor> {
+    fn run_by_expert(&self, stacks: &Stacks, tokens: &Tensor, chosen: &Tensor) -> Result<Tensor> {
         let experts = chosen.cast(DType::U32)?.to_vec::<u32>()?;
         let len = u32::try_from(experts.len())
             .map_err(|_| CoreError::invalid_argument("decode", "too many tokens at once"))?;
@@ -111,19 +123,24 @@ impl Mixture {
         for group in order.chunk_by(|&a, &b| experts[a as usize] == experts[b as usize]) {
             let x = tokens.index_select(0, &rows.narrow(0, start, group.len())?)?;
             let expert = experts[group[0] as usize] as usize;
-            outputs.push(self.run(&x, |stack| stack.narrow(0, expert, 1))?);
+            outputs.push(self.run(stacks, &x, |stack| stack.narrow(0, expert, 1))?);
             start += group.len();
         }
         Tensor::cat(&outputs, 0)?.index_select(0, &upload(places)?)
     }
 
     /// One expert. `pick` takes its part of `[experts, rows, columns]`.
-    fn run(&self, x: &Tensor, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        let project = |x: &Tensor, stack: &Parameter| {
-            let all = stack.value().storage()[0];
+    fn run(
+        &self,
+        [gate, up, down]: &Stacks,
+        x: &Tensor,
+        pick: impl Fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let project = |x: &Tensor, stack: &ParameterValue| {
+            let all = stack.storage()[0];
             let [rows, columns] = all.sizes()?;
             let own = pick(&all.reshape([self.count, rows / self.count, columns])?)?.squeeze(0)?;
-            let matrix: ParameterValue = match stack.value() {
+            let matrix: ParameterValue = match stack {
                 ParameterValue::Quantized(like) => {
                     QuantizedTensor::from_packed(own, like.format())?
                         .with_activations(like.activations())
@@ -133,7 +150,12 @@ impl Mixture {
             };
             matrix.project(x, None)
         };
-        let gate = self.activation.apply(&project(x, &self.gate)?)?;
-        project(&gate.mul(&project(x, &self.up)?)?, &self.down)
+        let whole = |own: Tensor, stack: &Parameter| match stack.value().shard() {
+            Some(shard) => shard.split.gather(&own),
+            None => Ok(own),
+        };
+        let gate = self.activation.apply(&project(x, gate)?)?;
+        let hidden = whole(gate.mul(&project(x, up)?)?, &self.gate)?;
+        whole(project(&hidden, down)?, &self.down)
     }
 }

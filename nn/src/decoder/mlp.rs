@@ -4,7 +4,8 @@ use tensorjack::{Result, Tensor};
 
 use super::config::DecoderConfig;
 use super::family::Family;
-use super::parts::{observe_if_named, projection};
+use super::parts::{is_captured, observe_if_named, projection};
+use crate::placed::{Split, share};
 use crate::settings::Activation;
 use crate::{Builder, Linear, impl_module};
 
@@ -18,6 +19,8 @@ pub(super) struct Mlp {
     up: Option<Linear>,
     output: Linear,
     is_fused: bool,
+    /// Of the hidden units, over ranks.
+    split: Option<Split>,
     activation: Activation,
 }
 impl_module!(Mlp { first, up, output });
@@ -27,34 +30,42 @@ impl Mlp {
         let (all, is_fused) = (config.family.names(), config.family == Family::Phi3);
         let (names, width, inner) = (&all.mlp, config.hidden_size, config.intermediate_size);
         let linear = |name, sizes| projection(builder.child(name), config, sizes, config.mlp_bias);
-        let up = names.inputs.get(1);
+        let (up, halves) = (names.inputs.get(1), 1 + usize::from(is_fused));
+        let first = builder.child(names.inputs[0]).with_runs(|rank| {
+            let own = share(inner, rank, builder.ranks().map_or(1, |it| it.size()));
+            (0..halves)
+                .map(|half| half * inner + own.start..half * inner + own.end)
+                .collect()
+        });
         Ok(Self {
             path: builder.path().into(),
             activation_path: builder.child(all.activation).path().into(),
             dropout_path: names
                 .inner_dropout
                 .map(|it| builder.child(it).path().into()),
-            first: linear(
-                names.inputs[0],
-                [width, if is_fused { 2 * inner } else { inner }],
-            )?,
-            up: up.map(|name| linear(name, [width, inner])).transpose()?,
+            first: projection(first, config, [width, halves * inner], config.mlp_bias)?,
+            up: up.map(|&name| linear(name, [width, inner])).transpose()?,
             output: linear(names.output, [inner, width])?,
             is_fused,
+            split: builder.ranks().map(|ranks| Split::even(ranks, inner)),
             activation: config.activation,
         })
     }
 
     pub(super) fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let output = self.output.forward(&self.hidden(x)?)?;
+        let hidden = match self.split.as_ref().filter(|_| !is_captured(x)) {
+            Some(split) => split.gather(&self.hidden(|layer| layer.forward_own(x))?)?,
+            None => self.hidden(|layer| layer.forward(x))?,
+        };
+        let output = self.output.forward(&hidden)?;
         observe_if_named(output, self.dropout_path.as_deref())?.observe(&self.path)
     }
 
-    fn hidden(&self, x: &Tensor) -> Result<Tensor> {
+    fn hidden(&self, project: impl Fn(&Linear) -> Result<Tensor>) -> Result<Tensor> {
         let activate = |x: Tensor| self.activation.apply(&x)?.observe(&self.activation_path);
-        let first = self.first.forward(x)?;
+        let first = project(&self.first)?;
         match &self.up {
-            Some(up) => activate(first)?.mul(&up.forward(x)?),
+            Some(up) => activate(first)?.mul(&project(up)?),
             None if self.is_fused => {
                 let half = first.size(-1)? / 2;
                 activate(first.narrow(-1, 0, half)?)?.mul(&first.narrow(-1, half, half)?)

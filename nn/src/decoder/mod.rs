@@ -11,15 +11,19 @@ mod layer;
 mod mixture;
 mod mlp;
 mod parts;
+mod placement;
 mod rope;
 mod rope_json;
 
+use std::ops::Range;
 use std::path::Path;
 
 pub use config::DecoderConfig;
 use family::Family;
 use layer::DecoderLayer;
 use parts::{Norm, soft_cap};
+pub use placement::Placement;
+use placement::Plan;
 use rope::Rope;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{DType, Device, Result, Tensor, ValidatableConfig};
@@ -65,6 +69,7 @@ pub struct Decoder {
     /// Where an adapter goes in that case.
     tied_head: Option<AdapterSlot>,
     checkpoints_activations: bool,
+    plan: Plan,
 }
 impl_module!(Decoder {
     embed_tokens,
@@ -82,6 +87,16 @@ impl Decoder {
     /// output matrix is `q8_0`, and with `nf4` it and the embedding stay as stored. `q4_k_m` and
     /// `q5_k_m` use `q6_k` for the output matrix, and for two matrices in half of the layers.
     pub fn load(path: impl AsRef<Path>, options: WeightOptions, device: &Device) -> Result<Self> {
+        Self::load_placed(path, options, device, &Placement::Resident)
+    }
+
+    /// As [`load`](Self::load), for a model that outgrows `device`. Ids and logits are still on that.
+    pub fn load_placed(
+        path: impl AsRef<Path>,
+        options: WeightOptions,
+        device: &Device,
+        placement: &Placement,
+    ) -> Result<Self> {
         let path = path.as_ref();
         let open = if path.is_dir() {
             folder::open
@@ -90,7 +105,7 @@ impl Decoder {
         };
         let (config, checkpoint) = open(path)?;
         let builder = Builder::from_checkpoint(checkpoint, device).with_options(options);
-        let mut model = Self::new(config, &builder)?;
+        let mut model = Self::build(config, &builder, placement)?;
         if !path.is_dir() {
             gguf::center_norms(&mut model)?;
         }
@@ -100,7 +115,13 @@ impl Decoder {
 
     /// A model with the parameters that `builder` gives.
     pub fn new(config: DecoderConfig, builder: &Builder) -> Result<Self> {
+        Self::build(config, builder, &Placement::Resident)
+    }
+
+    fn build(config: DecoderConfig, root: &Builder, placement: &Placement) -> Result<Self> {
         config.validate()?;
+        let plan = Plan::new(placement, config.layers, root.device())?;
+        let builder = plan.builder(root, None);
         let options = builder.options();
         let (input_format, output_format) = match options.format {
             format @ WeightFormat::Quantized(QuantFormat::Q4_0) => {
@@ -138,7 +159,9 @@ impl Decoder {
             layers: (0..config.layers)
                 .map(|index| {
                     let spared = spared_modules(index, config.layers);
-                    let layers = model
+                    let layers = plan
+                        .builder(root, Some(index))
+                        .child(names.model)
                         .child(names.layers)
                         .with_options(WeightOptions { spared, ..options });
                     DecoderLayer::new(&layers.child(index), &config, index)
@@ -151,6 +174,7 @@ impl Decoder {
             tied_head: tied.then(|| AdapterSlot::tied_head(head.path(), embedding.path())),
             checkpoints_activations: false,
             config,
+            plan,
         })
     }
 
@@ -180,6 +204,21 @@ impl Decoder {
     ///
     /// Logits are `f32` even where the model computes in a half type.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        let Some(ranks) = self.plan.ranks() else {
+            return self.head(hidden);
+        };
+        let shape = [
+            &hidden.shape()[..hidden.rank().saturating_sub(1)],
+            &[self.config.vocab_size],
+        ]
+        .concat();
+        match ranks.rank() {
+            0 => ranks.broadcast(&self.head(hidden)?, 0),
+            _ => ranks.broadcast(&Tensor::zeros(shape, DType::F32, hidden.device())?, 0),
+        }
+    }
+
+    fn head(&self, hidden: &Tensor) -> Result<Tensor> {
         let logits = match (&self.lm_head, &self.tied_head) {
             (Some(lm_head), _) => lm_head.forward(hidden)?,
             (None, slot) => {
@@ -214,20 +253,39 @@ impl Decoder {
         CausalLm::loss(self, ids, targets)
     }
 
-    fn run_layers(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+    fn embed(&self, ids: &Tensor, cache: &KvCache) -> Result<Tensor> {
+        let x = self.embed_tokens.forward(ids)?;
+        match &self.positions {
+            Some(positions) => positions.add_to(&x, cache),
+            None => Ok(x),
+        }
+    }
+
+    /// Runs layers that are on the device of `x`.
+    fn run_range(
+        &self,
+        layers: Range<usize>,
+        mut x: Tensor,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        // The cache keeps the tables, so they must not carry a capture.
+        let device = if x.device() == self.device() {
+            self.device().clone()
+        } else {
+            x.device().without_interceptors()
+        };
         let mut tables = |rotary: Option<&Rotary>| {
-            let tables = |it| cache.rotary(it, ids.size(1)?, self.dtype, self.device());
+            let tables = |it| cache.rotary(it, x.size(1)?, self.dtype, &device);
             rotary.map(tables).transpose()
         };
         let (full, sliding) = (
             tables(self.rotary.as_ref())?,
             tables(self.sliding_rotary.as_ref())?,
         );
-        let mut x = self.embed_tokens.forward(ids)?;
-        if let Some(positions) = &self.positions {
-            x = positions.add_to(&x, cache)?;
-        }
-        for (layer, &is_sliding) in self.layers.iter().zip(&self.config.sliding) {
+        for (layer, &is_sliding) in self.layers[layers.clone()]
+            .iter()
+            .zip(&self.config.sliding[layers])
+        {
             let rope = sliding.as_ref().filter(|_| is_sliding).or(full.as_ref());
             x = match self.checkpoints_activations {
                 true => tensorjack_autodiff::checkpoint(&x, |x| layer.forward(x, rope, cache))?,

@@ -1,5 +1,6 @@
 //! Small parts that vary by family.
 
+use tensorjack::observation::Capture;
 use tensorjack::{Result, Tensor};
 
 use super::config::DecoderConfig;
@@ -41,6 +42,11 @@ pub(super) fn projection(
         _ => Arrangement::AsHeld,
     });
     Linear::new(&builder, inputs, outputs, bias && builder.has_bias())
+}
+
+/// Observations are of whole values, so every rank then gathers each one.
+pub(super) fn is_captured(x: &Tensor) -> bool {
+    x.interceptors::<Capture>().next().is_some()
 }
 
 /// Squeezes `x` smoothly between minus and plus `cap`.

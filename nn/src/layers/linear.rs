@@ -109,6 +109,17 @@ impl Linear {
         })
     }
 
+    /// The outputs that this rank computes, which go unobserved if they are not all of them.
+    pub(crate) fn forward_own(&self, x: &Tensor) -> Result<Tensor> {
+        match self.weight.value().shard() {
+            None => self.forward(x),
+            Some(shard) if self.adapter.is_some() => shard.split.pick(&self.forward(x)?),
+            Some(shard) => {
+                shard.project_own(x, self.bias.as_ref().map(Parameter::tensor).transpose()?)
+            }
+        }
+    }
+
     /// The layer's path in its model.
     pub fn path(&self) -> &str {
         &self.path

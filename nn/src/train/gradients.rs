@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tensorjack::{CoreError, DType, Result, Tensor};
-use tensorjack_autodiff::{Graph, backward, named_variable, vjp};
+use tensorjack_autodiff::{backward_each, named_variable};
 
 use crate::{Module, Parameter};
 
 /// A gradient for each parameter that is not frozen, by name. Those of half types are `f32`.
 #[derive(Debug, Clone, Default)]
 pub struct Gradients {
-    by_name: BTreeMap<String, Tensor>,
-    allows_unused: bool,
+    pub(super) by_name: BTreeMap<String, Tensor>,
+    pub(super) allows_unused: bool,
 }
 
 impl Gradients {
@@ -39,43 +39,24 @@ impl Gradients {
         model: &mut M,
         loss: impl FnOnce(&M) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let (mut names, mut originals, mut variables, mut stand_ins) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for parameter in trainable(model) {
-            let tensor = parameter.tensor()?;
-            // Tracking a wide copy keeps a small gradient from being rounded to zero.
-            let variable = named_variable(
-                parameter.name(),
-                &tensor.cast(tensor.dtype().accumulator())?,
-            )?;
-            names.push(parameter.name().to_owned());
-            originals.push(tensor.clone());
-            stand_ins.push(variable.cast(tensor.dtype())?);
-            variables.push(variable);
-        }
-        check_names(&names)?;
-
-        assign(model, stand_ins)?;
-        let loss = loss(model);
-        assign(model, originals)?;
-        let loss = loss?;
-
-        let variables: Vec<_> = variables.iter().collect();
-        let gradients = match self.allows_unused && loss.numel() == 1 {
-            true => vjp(&[(&loss, &loss.full_like(1)?)], &variables, Graph::Free)?,
-            false => backward(&loss, &variables)?.into_iter().map(Some).collect(),
-        };
-        for (name, gradient) in names.into_iter().zip(gradients) {
-            // A capture on an input would go on into the parameters, and never end.
-            let Some(gradient) = gradient.map(|it| it.without_interceptors()) else {
-                continue;
-            };
-            match self.by_name.get_mut(&name) {
-                Some(sum) => sum.add_assign(&gradient)?,
-                None => drop(self.by_name.insert(name, gradient)),
-            }
-        }
+        let (names, variables, loss) = tracking(model, loss)?;
+        backward_each(
+            &loss,
+            &Vec::from_iter(&variables),
+            self.allows_unused,
+            |position, gradient| gradient.map_or(Ok(()), |it| self.add(&names[position], &it)),
+        )?;
         loss.detach()
+    }
+
+    pub(super) fn add(&mut self, name: &str, gradient: &Tensor) -> Result<()> {
+        // A capture on an input would go on into the parameters, and never end.
+        let gradient = gradient.without_interceptors();
+        match self.by_name.get_mut(name) {
+            Some(sum) => sum.add_assign(&gradient)?,
+            None => drop(self.by_name.insert(name.into(), gradient)),
+        }
+        Ok(())
     }
 
     /// The gradient of the parameter with this full name.
@@ -183,6 +164,33 @@ impl Gradients {
         });
         Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0).map(Some)
     }
+}
+
+/// Runs `loss` with a variable for each parameter that is not frozen. Gives their names and those too.
+pub(super) fn tracking<M: Module, T>(
+    model: &mut M,
+    loss: impl FnOnce(&M) -> Result<T>,
+) -> Result<(Vec<String>, Vec<Tensor>, T)> {
+    let (mut names, mut originals, mut variables, mut stand_ins) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for parameter in trainable(model) {
+        let tensor = parameter.tensor()?;
+        // Tracking a wide copy keeps a small gradient from being rounded to zero.
+        let variable = named_variable(
+            parameter.name(),
+            &tensor.cast(tensor.dtype().accumulator())?,
+        )?;
+        names.push(parameter.name().to_owned());
+        originals.push(tensor.clone());
+        stand_ins.push(variable.cast(tensor.dtype())?);
+        variables.push(variable);
+    }
+    check_names(&names)?;
+
+    assign(model, stand_ins)?;
+    let loss = loss(model);
+    assign(model, originals)?;
+    Ok((names, variables, loss?))
 }
 
 fn check_norm(max_norm: f64) -> Result<()> {

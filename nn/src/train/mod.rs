@@ -4,6 +4,7 @@ mod batcher;
 mod gradients;
 mod loss_scale;
 mod optimizer;
+mod reduce;
 mod schedule;
 
 pub use batcher::Batcher;

@@ -17,7 +17,7 @@ use tensorjack_nn::{load_lora, save_lora, save_safetensors};
 
 use crate::support::{assert_close, assert_refused, batch_of_one, device, load};
 
-const FAMILIES: [&str; 9] = [
+pub const FAMILIES: [&str; 9] = [
     "mistral",
     "qwen2",
     "qwen3",
@@ -29,7 +29,7 @@ const FAMILIES: [&str; 9] = [
     "qwen3_moe",
 ];
 
-fn folder(family: &str) -> PathBuf {
+pub fn folder(family: &str) -> PathBuf {
     crate::support::tiny_llama()
         .with_file_name("families")
         .join(family)
@@ -44,7 +44,7 @@ fn expected(family: &str, name: &str) -> Vec<f32> {
     tensor.cast(DType::F32).unwrap().to_vec().unwrap()
 }
 
-fn ids(len: u32) -> Vec<u32> {
+pub fn ids(len: u32) -> Vec<u32> {
     (0..len).map(|i| (7 * i * i + 3 * i + 1) % 40).collect()
 }
 

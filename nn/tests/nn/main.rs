@@ -14,6 +14,7 @@ mod minimal_backend;
 mod module;
 mod optimizers;
 mod packing;
+mod placement;
 mod porting;
 mod pytorch;
 mod suite_shapes;

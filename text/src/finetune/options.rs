@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
+use tensorjack_collective::Communicator;
 use tensorjack_nn::Schedule;
 use tensorjack_train::TrainerOptions;
 
@@ -59,6 +60,10 @@ pub struct FinetuneOptions {
     pub resume: bool,
     /// Whether to replace an adapter or a checkpoint that is in the folder.
     pub overwrite: bool,
+    /// Those that share each batch: see [`TrainerOptions::ranks`]; one alone.
+    pub ranks: Communicator,
+    /// Whether each parameter's optimizer state is on only one of the ranks.
+    pub shard_optimizer: bool,
     /// Whatever else a resumed run must repeat, by name, such as the adapter's alpha.
     pub other_settings: BTreeMap<String, Value>,
     /// What messages put before a setting's name: `--` for a program whose flags have these names.
@@ -90,6 +95,8 @@ impl FinetuneOptions {
             save_every: 10,
             resume: false,
             overwrite: false,
+            ranks: Communicator::default(),
+            shard_optimizer: false,
             other_settings: BTreeMap::new(),
             name_prefix: "",
         }
@@ -172,6 +179,8 @@ impl FinetuneOptions {
         options.resume = self.resume;
         options.overwrite = self.overwrite;
         options.progress = false;
+        options.ranks = self.ranks.clone();
+        options.shard_optimizer = self.shard_optimizer;
         options.settings = self.settings(context);
         options.name_prefix = self.name_prefix;
         options

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use prefetch::{Job, Make, Prefetch};
 use serde_json::{Value, json};
 use tensorjack::{CoreError, Result};
+use tensorjack_collective::Communicator;
 use tensorjack_nn::Batcher;
 
 use crate::Dataset;
@@ -138,6 +139,21 @@ impl<B: Send + 'static> Loader<B> {
 
     /// The batches with these numbers, which count from 0 and go on across epochs.
     pub fn batches(&self, numbers: Range<usize>) -> Result<Batches<B>> {
+        self.shares(numbers, &Communicator::default())
+    }
+
+    /// Whether this rank has any examples of a batch.
+    pub(crate) fn has_share(&self, number: usize, ranks: &Communicator) -> bool {
+        let (position, size) = self.order.span(number);
+        first_own(position, ranks) < size
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.order.batch_size
+    }
+
+    /// This rank's examples of each batch of which it has any. They are dealt out in turn.
+    pub(crate) fn shares(&self, numbers: Range<usize>, ranks: &Communicator) -> Result<Batches<B>> {
         let (
             Order {
                 examples,
@@ -158,15 +174,18 @@ impl<B: Send + 'static> Loader<B> {
             return Err(CoreError::invalid_config(problem));
         }
         let (order, mut batcher) = (self.order, Batcher::new(examples, 1, seed)?);
-        let jobs = numbers.map(move |number| {
+        let ranks = ranks.clone();
+        let jobs = numbers.filter_map(move |number| {
             let (position, size) = order.span(number);
             if batcher.position() != position {
                 batcher.seek(position);
             }
-            Job {
-                indices: (0..size).flat_map(|_| batcher.next_batch()).collect(),
-                seed: batch_seed(seed.unwrap_or(0), number),
-            }
+            let all = Vec::from_iter((0..size).flat_map(|_| batcher.next_batch()));
+            let first = first_own(position, &ranks);
+            (first < size).then(|| Job {
+                indices: all.into_iter().skip(first).step_by(ranks.size()).collect(),
+                seed: batch_seed(seed.unwrap_or(0), number).wrapping_add((first as u64) << 32),
+            })
         });
         Ok(Batches(Prefetch::start(
             Box::new(jobs),
@@ -189,6 +208,11 @@ impl<B: Send + 'static> Loader<B> {
             ("remainder", json!(remainder)),
         ]
     }
+}
+
+/// How far past `position` this rank's first example lies.
+fn first_own(position: u64, ranks: &Communicator) -> usize {
+    (ranks.rank() + ranks.size() - (position % ranks.size() as u64) as usize) % ranks.size()
 }
 
 /// Odd factors keep the seeds of one run apart, and far from the small ones that people pick.

@@ -82,15 +82,20 @@ impl Progress {
         }
     }
 
+    /// What makes this run what it is.
+    pub fn identity(&self) -> Value {
+        serde_json::json!([self.settings, self.order])
+    }
+
     pub fn save(
         &self,
         path: &Path,
         model: &dyn Module,
-        optimizer: &dyn Optimizer,
+        state: BTreeMap<String, Tensor>,
         device: &Device,
     ) -> Result<(), Error> {
-        let state = optimizer.state()?.into_iter();
         let mut tensors: Vec<_> = state
+            .into_iter()
             .map(|(name, tensor)| (format!("{OPTIMIZER}{name}"), tensor))
             .collect();
         let note = Note {

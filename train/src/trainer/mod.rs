@@ -4,6 +4,7 @@ mod checkpoint;
 mod folder;
 mod history;
 mod options;
+mod ranks;
 mod report;
 mod run;
 mod score;
@@ -43,8 +44,10 @@ pub struct Trainer<'a, M, B> {
     device: Device,
     /// The step of this run's checkpoint on disk.
     saved_step: Option<usize>,
-    /// Keeps other runs out of the folder.
-    _lock: File,
+    /// Losses are weighed by their counts over this. It is a power of two, which changes no rounding.
+    unit: Option<f64>,
+    /// Keeps other runs out of the folder. Rank 0 has it.
+    _lock: Option<File>,
 }
 
 impl<'a, M: Module, B: Send + 'static> Trainer<'a, M, B> {
@@ -63,21 +66,45 @@ impl<'a, M: Module, B: Send + 'static> Trainer<'a, M, B> {
             .ok_or_else(|| Error::new("there is nothing to train: every parameter is frozen"))?;
         let (device, lock) = (
             trained.value().device().clone(),
-            folder::claim(&options.out)?,
+            (options.ranks.rank() == 0)
+                .then(|| folder::claim(&options.out))
+                .transpose()?,
         );
         // Another run may have ended there meanwhile.
         options.check()?;
-        let (mut optimizer, mut saved_step) = (Box::new(optimizer), None);
+        let (ranks, prefix) = (&options.ranks, options.name_prefix);
+        let examples = loader.batch_size().saturating_mul(options.accumulate);
+        ensure!(
+            examples >= ranks.size(),
+            "{} ranks share each step's examples, and it has {examples}; raise {prefix}batch-size",
+            ranks.size()
+        );
+        let (mut optimizer, for_state): (Box<dyn Optimizer>, _) = match options.shard_optimizer {
+            true => (
+                Box::new(ranks::Sharded::new(optimizer, ranks, model, &device)),
+                ranks::host(),
+            ),
+            false => (Box::new(optimizer), device.clone()),
+        };
+        let mut saved_step = None;
         let mut progress = Progress::new(&options, loader.settings());
         let path = options.out.join(folder::CHECKPOINT);
         if options.resume && path.exists() {
-            let resumed = progress.resume(&path, &options, model, &mut *optimizer, &device);
+            let resumed = progress.resume(&path, &options, model, &mut *optimizer, &for_state);
             resumed.map_err(|error| {
                 error.within(format_args!("cannot resume from {}", path.display()))
             })?;
             saved_step = Some(progress.history.losses.len());
         }
+        // Ranks on other hosts may have other files.
+        ranks.agree(&format!(
+            "step {} of {}",
+            progress.history.losses.len(),
+            progress.identity()
+        ))?;
+        ranks::broadcast(ranks, model, |it| (!it.is_frozen()).then_some(0))?;
         Ok(Self {
+            unit: None,
             model,
             optimizer,
             loader,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::Value;
+use tensorjack_collective::Communicator;
 use tensorjack_nn::{Plateau, Schedule};
 
 use super::folder;
@@ -50,6 +51,13 @@ pub struct TrainerOptions {
     pub overwrite: bool,
     /// Whether to show a bar on a terminal, with the cargo feature `progress`; yes.
     pub progress: bool,
+    /// Those that share each batch's examples and sum their gradients; one alone. Each needs the same
+    /// model, data and options, and only rank 0 writes. A run may resume on another number of ranks.
+    #[doc(alias = "data_parallel")]
+    pub ranks: Communicator,
+    /// Whether each parameter's optimizer state is on only one of the ranks; no.
+    #[doc(alias = "ZeRO")]
+    pub shard_optimizer: bool,
     /// What a resumed run must repeat, by name, beyond the order of batches and the seed.
     pub settings: BTreeMap<String, Value>,
     /// The same for digests of inputs, which messages do not quote. A resumed run may add one.
@@ -79,6 +87,8 @@ impl TrainerOptions {
             resume: false,
             overwrite: false,
             progress: true,
+            ranks: Communicator::default(),
+            shard_optimizer: false,
             settings: BTreeMap::new(),
             fingerprints: BTreeMap::new(),
             name_prefix: "",

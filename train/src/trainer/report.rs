@@ -8,7 +8,8 @@ use crate::TensorBoard;
 pub type Listener<'a> = Box<dyn FnMut(Event<'_>) + 'a>;
 
 pub struct Report<'a> {
-    log: TensorBoard,
+    /// Only on rank 0.
+    log: Option<TensorBoard>,
     listener: Option<Listener<'a>>,
     #[cfg(feature = "progress")]
     bar: indicatif::ProgressBar,
@@ -22,7 +23,9 @@ impl<'a> Report<'a> {
         listener: Option<Listener<'a>>,
     ) -> Result<Self> {
         Ok(Self {
-            log: TensorBoard::create(options.out.join(folder::LOGS), first_step)?,
+            log: (options.ranks.rank() == 0)
+                .then(|| TensorBoard::create(options.out.join(folder::LOGS), first_step))
+                .transpose()?,
             listener,
             #[cfg(feature = "progress")]
             bar: bar::new(options, first_step.saturating_sub(1)),
@@ -30,25 +33,7 @@ impl<'a> Report<'a> {
     }
 
     pub fn tell(&mut self, event: Event<'_>) -> Result<()> {
-        let (group, step, loss, metrics) = match event {
-            Event::Step(step) => {
-                self.log
-                    .scalar("train/learning_rate", step.number, step.rate)?;
-                self.log.scalar(
-                    "train/gradient_norm",
-                    step.number,
-                    step.gradient_norm.into(),
-                )?;
-                ("train", step.number, step.loss, &step.metrics)
-            }
-            Event::Validation(it) => ("validation", it.step, it.loss, &it.metrics),
-        };
-        self.log
-            .scalar(&format!("{group}/loss"), step, loss.into())?;
-        for (name, &value) in metrics {
-            self.log.scalar(&format!("{group}/{name}"), step, value)?;
-        }
-        self.log.flush()?;
+        self.log.iter_mut().try_for_each(|log| record(log, event))?;
         let mut listen = || {
             self.listener
                 .iter_mut()
@@ -61,6 +46,26 @@ impl<'a> Report<'a> {
     }
 }
 
+fn record(log: &mut TensorBoard, event: Event<'_>) -> Result<()> {
+    let (group, step, loss, metrics) = match event {
+        Event::Step(step) => {
+            log.scalar("train/learning_rate", step.number, step.rate)?;
+            log.scalar(
+                "train/gradient_norm",
+                step.number,
+                step.gradient_norm.into(),
+            )?;
+            ("train", step.number, step.loss, &step.metrics)
+        }
+        Event::Validation(it) => ("validation", it.step, it.loss, &it.metrics),
+    };
+    log.scalar(&format!("{group}/loss"), step, loss.into())?;
+    for (name, &value) in metrics {
+        log.scalar(&format!("{group}/{name}"), step, value)?;
+    }
+    log.flush()
+}
+
 #[cfg(feature = "progress")]
 mod bar {
     use indicatif::{ProgressBar, ProgressStyle};
@@ -68,7 +73,7 @@ mod bar {
     use super::{Event, TrainerOptions};
 
     pub fn new(options: &TrainerOptions, done: usize) -> ProgressBar {
-        if !options.progress {
+        if !options.progress || options.ranks.rank() > 0 {
             return ProgressBar::hidden();
         }
         let style = ProgressStyle::with_template("{wide_bar} step {pos}/{len} {eta} {msg}{prefix}");

@@ -5,10 +5,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use tensorjack::Tensor;
+use tensorjack_collective::Communicator;
 use tensorjack_files::failed;
 use tensorjack_nn::{Gradients, Module, ParameterValue, eval_mode, train_mode};
 
 use super::checkpoint::has_a_best;
+use super::ranks::{broadcast, gather};
 use super::report::Report;
 use super::score::{Score, Tally, Totals, read};
 use super::{Event, Step, Trainer, Validation, folder};
@@ -35,9 +37,10 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
             if is_new { 0 } else { first + 1 },
             self.listener.take(),
         )?;
+        let ranks = &options.ranks;
         let mut batches = self
             .loader
-            .batches(first.saturating_mul(options.accumulate)..usize::MAX)?;
+            .shares(first.saturating_mul(options.accumulate)..usize::MAX, ranks)?;
         let epoch = self.loader.batches_per_epoch().div_ceil(options.accumulate);
         let validate_every = options.validate_every.unwrap_or(epoch);
         if is_new {
@@ -53,15 +56,23 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
                 break;
             }
             let (start, statistics) = (Instant::now(), self.statistics());
-            train_mode(self.model, options.seed, step as u64);
-            let (tallies, mut gradients) = self.gradients(&mut batches, score)?;
+            train_mode(
+                self.model,
+                options.seed.wrapping_add((ranks.rank() as u64) << 32),
+                step as u64,
+            );
+            let (tallies, mut gradients) = self.gradients(step, &mut batches, score)?;
             let gradient_norm = gradients
                 .clip_on_device(options.clip.unwrap_or(f64::INFINITY))?
                 .reshape([1])?;
             let mut time = start.elapsed();
             if is_save_due {
                 // Only now is the last step's model known to give a finite loss.
-                self.check_finite("the loss at step", step + 1, total(&tallies)?.loss())?;
+                self.check_finite(
+                    "the loss at step",
+                    step + 1,
+                    total(&tallies)?.across(ranks)?.loss(),
+                )?;
                 time = start.elapsed();
                 let newer = self.replace_statistics(statistics)?;
                 self.save()?;
@@ -96,7 +107,7 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
             self.check_finite(
                 "the loss after step",
                 options.steps,
-                total(&[tally])?.loss(),
+                total(&[tally])?.across(ranks)?.loss(),
             )?;
             self.save()?;
         }
@@ -110,6 +121,7 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
     /// The gradients of the mean loss over a step's batches.
     fn gradients(
         &mut self,
+        step: usize,
         batches: &mut Batches<B>,
         score: Scorer<'_, M, B>,
     ) -> Result<(Vec<Tally>, Gradients)> {
@@ -117,22 +129,49 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
             true => Gradients::allowing_unused(),
             false => Gradients::new(),
         };
-        // The total count is not known until the last batch, so the first one's stands in for it.
-        let (mut tallies, mut first, mut total) = (Vec::new(), None, 0.0);
-        for _ in 0..self.options.accumulate {
+        let (ranks, first) = (
+            &self.options.ranks,
+            step.saturating_mul(self.options.accumulate),
+        );
+        let numbers = first..first.saturating_add(self.options.accumulate);
+        let own = numbers
+            .filter(|&it| self.loader.has_share(it, ranks))
+            .count();
+        let (mut tallies, mut total, unit) = (Vec::new(), 0, &mut self.unit);
+        let mut weighed = |model: &M, batch: Option<B>| {
+            let score = batch.map(|it| score(model, &it)).transpose()?;
+            score.iter().try_for_each(Score::check)?;
+            let count = score.as_ref().map_or(0, |it| it.count);
+            // The total count is not known until the last batch, so the run's first stands in for it.
+            let unit = match *unit {
+                Some(known) => known,
+                None => *unit.insert(
+                    gather(ranks, &count)?
+                        .into_iter()
+                        .fold(1, usize::max)
+                        .next_power_of_two() as f64,
+                ),
+            };
+            let loss = score
+                .as_ref()
+                .map(|it| it.loss.mul(count as f64 / unit))
+                .transpose();
+            total += count;
+            tallies.extend(score.map(Score::into_tally).transpose()?);
+            loss
+        };
+        for _ in 1..own {
             let batch = next(batches)?;
-            gradients.accumulate(self.model, |model| {
-                let score = score(model, &batch)?;
-                score.check()?;
-                let count = score.count as f64;
-                let weighed = score.loss.mul(count / *first.get_or_insert(count));
-                total += count;
-                tallies.push(score.into_tally()?);
-                weighed
+            gradients.accumulate_and_reduce(self.model, &Communicator::default(), |model| {
+                weighed(model, Some(batch))
             })?;
         }
-        if let Some(first) = first.filter(|_| tallies.len() > 1) {
-            gradients.scale(first / total)?;
+        let last = (own > 0).then(|| next(batches)).transpose()?;
+        gradients.accumulate_and_reduce(self.model, ranks, |model| weighed(model, last))?;
+        let factor =
+            self.unit.unwrap_or(1.0) / gather(ranks, &total)?.into_iter().sum::<usize>() as f64;
+        if factor != 1.0 {
+            gradients.scale(factor)?;
         }
         Ok((tallies, gradients))
     }
@@ -151,6 +190,7 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
         for it in &unread {
             let mut totals = Totals::default();
             totals.add(&it.tallies, &mut numbers);
+            let totals = totals.across(&self.options.ranks)?;
             let step = Step {
                 number: self.steps_read() + 1,
                 loss: totals.loss(),
@@ -183,13 +223,20 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
             return Ok(());
         };
         eval_mode(self.model);
-        let (mut batches, mut totals) = (loader.epoch(0)?.peekable(), Totals::default());
+        let ranks = &self.options.ranks;
+        broadcast(ranks, self.model, |it| it.is_statistic().then_some(0))?;
+        let (mut batches, mut totals) = (
+            loader
+                .shares(0..loader.batches_per_epoch(), ranks)?
+                .peekable(),
+            Totals::default(),
+        );
         while batches.peek().is_some() {
             let some = batches.by_ref().take(self.options.log_every.max(64));
             let tallies = some.map(|batch| self.tally(&batch?, score));
             add_up(&mut totals, &tallies.collect::<Result<Vec<_>>>()?)?;
         }
-        let (step, options) = (self.steps_read(), &self.options);
+        let (step, options, totals) = (self.steps_read(), &self.options, totals.across(ranks)?);
         let (monitor, names) = (&options.monitor, Vec::from_iter(totals.names()));
         ensure!(
             names.contains(&&**monitor),
@@ -261,17 +308,22 @@ impl<M: Module, B: Send + 'static> Trainer<'_, M, B> {
     fn save(&mut self) -> Result {
         let [path, best] =
             [folder::CHECKPOINT, folder::BEST].map(|name| self.options.out.join(name));
-        // A run that this one replaces would leave a best model that seems to be ours.
-        if self.saved_step.is_none() && has_a_best(&path) && best.is_dir() {
-            fs::remove_dir_all(&best).map_err(|error| failed("remove", &best, error))?;
+        let state = self.optimizer.state()?;
+        if self.options.ranks.rank() == 0 {
+            // A run that this one replaces would leave a best model that seems to be ours.
+            if self.saved_step.is_none() && has_a_best(&path) && best.is_dir() {
+                fs::remove_dir_all(&best).map_err(|error| failed("remove", &best, error))?;
+            }
+            self.progress.save(&path, self.model, state, &self.device)?;
         }
-        self.progress
-            .save(&path, self.model, &*self.optimizer, &self.device)?;
         self.saved_step = Some(self.steps_read());
         self.export_models()
     }
 
     fn export_models(&mut self) -> Result {
+        if self.options.ranks.rank() > 0 {
+            return Ok(());
+        }
         let out = self.options.out.clone();
         self.export_to(&out)?;
         match self.progress.history.best_step == self.saved_step {

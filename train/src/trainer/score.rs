@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 
 use tensorjack::{CoreError, DType, Result, Tensor};
+use tensorjack_collective::Communicator;
+
+use super::ranks::gather;
 
 pub(super) const LOSS: &str = "loss";
 
@@ -129,6 +132,27 @@ impl Totals {
                 *sums = sums.map(|sum| sum + next());
             }
         }
+    }
+
+    /// The sums over all ranks.
+    pub fn across(self, ranks: &Communicator) -> Result<Self> {
+        // As bits, since JSON has no NaN.
+        let named = self.metrics.into_iter().chain([(LOSS.into(), self.loss)]);
+        let bits = BTreeMap::from_iter(named.map(|(name, sums)| (name, sums.map(f64::to_bits))));
+        let mut metrics = BTreeMap::<String, [f64; 2]>::new();
+        for theirs in gather(ranks, &bits)? {
+            for (name, [above, below]) in theirs {
+                let sums = metrics.entry(name).or_default();
+                *sums = [
+                    sums[0] + f64::from_bits(above),
+                    sums[1] + f64::from_bits(below),
+                ];
+            }
+        }
+        Ok(Self {
+            loss: metrics.remove(LOSS).unwrap_or_default(),
+            metrics,
+        })
     }
 
     pub fn loss(&self) -> f32 {

@@ -1,6 +1,7 @@
 //! The tests of data sets, the loader and the trainer.
 
 mod loader;
+mod ranks;
 mod readers;
 mod trainer;
 

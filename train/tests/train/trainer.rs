@@ -22,7 +22,7 @@ fn net() -> Sequential {
 }
 
 /// Rows whose class is the place of their largest value.
-fn rows(count: u64, batch_size: usize) -> Loader<Tensor> {
+pub fn rows(count: u64, batch_size: usize) -> Loader<Tensor> {
     let row = |seed| Tensor::randn([3], seed, DType::F32, &cpu()).unwrap();
     Loader::new(
         Vec::from_iter((0..count).map(row)),
@@ -32,18 +32,18 @@ fn rows(count: u64, batch_size: usize) -> Loader<Tensor> {
     .unwrap()
 }
 
-fn classify(net: &Sequential, x: &Tensor) -> tensorjack::Result<Score> {
+pub fn classify(net: &Sequential, x: &Tensor) -> tensorjack::Result<Score> {
     let (logits, classes) = (net.forward(x)?, x.argmax(1, false)?);
     Score::new(logits.cross_entropy(&classes, None)?, x.size(0)?).with_accuracy(&logits, &classes)
 }
 
-fn options(out: &Path, steps: usize) -> TrainerOptions {
+pub fn options(out: &Path, steps: usize) -> TrainerOptions {
     let mut options = TrainerOptions::new(out, steps, Schedule::new(0.05));
     options.progress = false;
     options
 }
 
-fn values(model: &impl Module) -> Vec<f32> {
+pub fn values(model: &impl Module) -> Vec<f32> {
     let each = |it: &Parameter| it.tensor().unwrap().to_vec::<f32>().unwrap();
     model.parameters().into_iter().flat_map(each).collect()
 }

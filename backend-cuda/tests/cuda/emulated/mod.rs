@@ -5,6 +5,7 @@ mod compile;
 mod failures;
 mod memory;
 mod oversize;
+mod peers;
 mod planted;
 mod tensor_cores;
 
@@ -29,7 +30,7 @@ fn emulated(settings: &[(&str, &str)], body: impl FnOnce()) -> bool {
         .name()
         .expect("the harness names a thread after its test");
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/emulated"));
-    for name in ["SM", "MEMORY_MIB", "FAIL", "RECORD"] {
+    for name in ["SM", "DEVICES", "MEMORY_MIB", "FAIL", "RECORD"] {
         command.env_remove(format!("EMULATOR_{name}"));
     }
     let output = command
