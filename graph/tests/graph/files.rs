@@ -41,10 +41,6 @@ fn a_new_file_and_one_of_version_1_replay() -> Result<()> {
     let [new, old] = ["new", "old"].map(|name| folder.path().join(name));
     Graph::record(&inputs.each_ref(), function)?.save(&new)?;
     assert_eq!(Checkpoint::open(&new)?.names().count(), 1);
-    fs::copy(
-        &new,
-        "/work/main/graph/tests/graph/data/graph-v1.safetensors",
-    )?; // TEMP
     fs::write(&old, include_bytes!("data/graph-v1.safetensors"))?;
     for path in [new, old] {
         let outputs = Graph::load(path, &cpu())?

@@ -75,7 +75,7 @@ fn activations() {
     check(&[&[9]], "mul gelu", |x| {
         x[0].mul(3).and_then(|x| x.mul(&gate(&x)?.mul(0.5)?))
     });
-    check(&[&[9]], "gelu_tanh", |x| {
+    check(&[&[9]], "gelu", |x| {
         let inner = x[0]
             .add(&x[0].pow(3)?.mul(0.044715)?)?
             .mul(FRAC_2_PI.sqrt())?;

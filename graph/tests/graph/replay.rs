@@ -28,20 +28,17 @@ fn constants_fold_and_dead_ops_go() -> Result<()> {
 fn values_are_freed_and_inputs_are_kept() -> Result<()> {
     // What other tests hold meanwhile is small beside this.
     let device = cpu();
-    let x = Tensor::ones([1 << 22], DType::F32, &device)?;
+    let x = Tensor::ones([2048, 2048], DType::F32, &device)?;
     let chain = |x: &[Tensor]| {
         (0..20)
-            .try_fold(x[0].clone(), |sum, _| x[0].add(&sum.flip([0])?))
+            .try_fold(x[0].clone(), |sum, _| x[0].add(&sum.transpose(0, 1)?))
             .map(|it| vec![it])
     };
     let plan = Graph::record(&[&x], chain)?.plan(&device)?;
     device.reset_peak();
     let y = plan.run(&[&x])?;
     assert!(device.counters().peak_bytes < Some(7 * x.spec().byte_len() / 2));
-    assert_eq!(
-        [y[0].select(0, 9)?.item::<f32>()?, x.select(0, 9)?.item()?],
-        [21.0, 1.0]
-    );
+    assert_eq!([y[0].to_vec::<f32>()?[9], x.to_vec()?[9]], [21.0, 1.0]);
     Ok(())
 }
 

@@ -169,7 +169,12 @@ fn each_result_is_observed_and_may_be_replaced() -> Result<()> {
     );
     let report = capture.take();
     assert_eq!(
-        Vec::from_iter(report.observations().iter().map(|it| it.0)),
+        Vec::from_iter(
+            report
+                .observations()
+                .iter_in_execution_order()
+                .map(|it| it.0)
+        ),
         ["len", "flat", "scaled", "rows", "y"]
     );
     assert_eq!(
