@@ -21,7 +21,7 @@ static std::string cached_path(const Kernel &kernel, const char *ending) {
 }
 
 // Files appear whole, by renaming, as another process may be reading or making the same one.
-static std::string draft_of(const std::string &path) { return path + format(".%d", getpid()); }
+static std::string draft_of(const std::string &path) { return path + format(".%d", gettid()); }
 
 bool save(const std::string &path, const std::string &text) {
   FILE *file = fopen(draft_of(path).c_str(), "w");

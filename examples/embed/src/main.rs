@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let hub = Hub::from_env();
     let model = Model::load(hub.fetch_file(NAME, "onnx/model.onnx")?, &device)?;
     let tokenizer =
-        Tokenizer::from_folder(&hub.fetch_file(NAME, "tokenizer.json")?.with_file_name(""))?;
+        Tokenizer::from_folder(hub.fetch_file(NAME, "tokenizer.json")?.with_file_name(""))?;
 
     let mut sentences: Vec<String> = std::env::args().skip(1).collect();
     if sentences.is_empty() {

@@ -37,7 +37,8 @@ fn values_are_freed_and_inputs_are_kept() -> Result<()> {
     let plan = Graph::record(&[&x], chain)?.plan(&device)?;
     device.reset_peak();
     let y = plan.run(&[&x])?;
-    assert!(device.counters().peak_bytes < Some(7 * x.spec().byte_len() / 2));
+    // The input, the last sum, its transpose and the next sum.
+    assert!(device.counters().peak_bytes < Some(9 * x.spec().byte_len() / 2));
     assert_eq!([y[0].to_vec::<f32>()?[9], x.to_vec()?[9]], [21.0, 1.0]);
     Ok(())
 }
