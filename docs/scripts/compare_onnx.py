@@ -143,13 +143,19 @@ def speed(args: argparse.Namespace, scratch: Path) -> int:
     for name, batch, length in sizes:
         if args.models and name not in args.models:
             continue
-        path, given, repeat = str(find(name, args.folder)), str(scratch / "in"), "15"
+        path, given, repeat = (
+            str(find(name, args.folder)),
+            str(scratch / "in"),
+            "3" if batch > 1 or name == "vit" else "15",
+        )
         save_file(inputs(Path(path), batch, length), given)
         flags = "--backend=cpu", "--threads=2", "--json", f"--repeat={repeat}"
         ours = [args.binary, "run", *flags, f"--model={path}", f"--inputs={given}"]
         theirs = [sys.executable, __file__, "onnxruntime", path, given, repeat]
-        rounds = [[measure(side) for side in (ours, theirs)] for _ in range(3)]
-        (our_time, our_peak), (their_time, their_peak) = map(min, zip(*rounds, strict=True))
+        rounds = [[measure(side) for side in (ours, theirs)] for _ in range(7)]
+        # A shared machine's speed drifts, so times are compared only within a round.
+        rounds.sort(key=lambda it: it[0][0] / it[1][0])
+        (our_time, our_peak), (their_time, their_peak) = rounds[len(rounds) // 2]
         times = f"{our_time * 1e3:.2f} | {their_time * 1e3:.2f} | {our_time / their_time:.2f}"
         print(f"| {name} | {batch}, {length} | {times} | {our_peak:.0f} | {their_peak:.0f} |")
     return 0

@@ -20,7 +20,7 @@ SPACES = ["tensorjack0", "tensorjack1"]
 # Runs a rank, and then reports its peak memory.
 STARTER = """import resource, subprocess, sys
 status = subprocess.call(sys.argv[1:])
-print("peak", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+sys.stderr.write(f"peak {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}\\n")
 sys.exit(status)"""
 
 
@@ -87,10 +87,16 @@ def main() -> int:
         train = [args.binary, "finetune", f"--model={args.model}", f"--data={data}", "--overwrite"]
         train += [f"--out={folder}/out", "--batch-size=2", "--context=128"]
         first = run([*train, "--steps=1"], "data")[2]
-        (one, _, _), (two, _, second) = (run([*train, "--steps=7"], it) for it in (None, "data"))
-        gap = max(abs(a - b) for a, b in zip(one["losses"], two["losses"], strict=True))
-        speed = median(one["step_seconds"]) / median(two["step_seconds"])
-        each = (second - first) / 6
+        gap, speeds = 0.0, []
+        for _ in range(5):
+            one, (two, _, second) = (
+                run([*train, "--steps=3"], None)[0],
+                run([*train, "--steps=3"], "data"),
+            )
+            gap = max(gap, *(abs(a - b) for a, b in zip(one["losses"], two["losses"], strict=True)))
+            speeds.append(median(one["step_seconds"]) / median(two["step_seconds"]))
+        each, speed = (second - first) / 2, median(speeds)
+        print("each round:", *(f"{it:.2f}" for it in speeds))
         print(f"data: {each:,.0f} bytes a step; {speed:.2f} times as fast; losses within {gap:.1e}")
         return int(gap > 1e-4)
 

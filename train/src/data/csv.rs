@@ -25,18 +25,27 @@ impl<T: DeserializeOwned> Records<T> {
         let names = reader.headers().map_err(malformed)?.clone();
         let (mut row, mut next) = (StringRecord::new(), reader.position().clone());
         let records = std::iter::from_fn(|| {
-            let read = reader
-                .read_record(&mut row)
-                .map_err(|error| error.to_string());
-            let start = std::mem::replace(&mut next, reader.position().clone());
-            let source = &text.as_bytes()[start.byte() as usize..next.byte() as usize];
-            let line = start.line() as usize + source.iter().take_while(|&&it| it == b'\n').count();
-            match read {
-                Ok(false) => None,
-                Ok(true) if is_left_open(source, delimiter) => {
-                    Some((line, Err("a quoted cell does not end with a quote".into())))
-                }
-                read => Some((line, read.and_then(|_| parse(&row, &names)))),
+            loop {
+                let read = reader
+                    .read_record(&mut row)
+                    .map_err(|error| error.to_string());
+                let start = std::mem::replace(&mut next, reader.position().clone());
+                let source = &text.as_bytes()[start.byte() as usize..next.byte() as usize];
+                let line =
+                    start.line() as usize + source.iter().take_while(|&&it| it == b'\n').count();
+                break match read {
+                    Ok(false) => None,
+                    Ok(true) if is_left_open(source, delimiter) => {
+                        Some((line, Err("a quoted cell does not end with a quote".into())))
+                    }
+                    // A line of spaces is blank, unless it could be the one column's text.
+                    Ok(true)
+                        if names.len() > 1 && source.trim_ascii().is_empty() && row.len() == 1 =>
+                    {
+                        continue;
+                    }
+                    read => Some((line, read.and_then(|_| parse(&row, &names)))),
+                };
             }
         });
         Self::collect(path, "line", records)

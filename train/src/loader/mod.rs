@@ -58,6 +58,15 @@ impl Order {
         }
     }
 
+    /// The place in a batch of this rank's first example. Dropped ones take no turn, or a rank might never get any.
+    fn first_own(self, batch: usize, ranks: &Communicator) -> usize {
+        let given = match self.remainder {
+            Remainder::Drop => (batch as u64).wrapping_mul(self.batch_size as u64),
+            _ => self.span(batch).0,
+        };
+        (ranks.rank() + ranks.size() - (given % ranks.size() as u64) as usize) % ranks.size()
+    }
+
     /// The examples given out or passed over before a batch, and those in it.
     fn span(self, batch: usize) -> (u64, usize) {
         let (epoch, first) = match self.remainder {
@@ -144,8 +153,7 @@ impl<B: Send + 'static> Loader<B> {
 
     /// Whether this rank has any examples of a batch.
     pub(crate) fn has_share(&self, number: usize, ranks: &Communicator) -> bool {
-        let (position, size) = self.order.span(number);
-        first_own(position, ranks) < size
+        self.order.first_own(number, ranks) < self.order.span(number).1
     }
 
     pub(crate) fn batch_size(&self) -> usize {
@@ -181,7 +189,7 @@ impl<B: Send + 'static> Loader<B> {
                 batcher.seek(position);
             }
             let all = Vec::from_iter((0..size).flat_map(|_| batcher.next_batch()));
-            let first = first_own(position, &ranks);
+            let first = order.first_own(number, &ranks);
             (first < size).then(|| Job {
                 indices: all.into_iter().skip(first).step_by(ranks.size()).collect(),
                 seed: batch_seed(seed.unwrap_or(0), number).wrapping_add((first as u64) << 32),
@@ -208,11 +216,6 @@ impl<B: Send + 'static> Loader<B> {
             ("remainder", json!(remainder)),
         ]
     }
-}
-
-/// How far past `position` this rank's first example lies.
-fn first_own(position: u64, ranks: &Communicator) -> usize {
-    (ranks.rank() + ranks.size() - (position % ranks.size() as u64) as usize) % ranks.size()
 }
 
 /// Odd factors keep the seeds of one run apart, and far from the small ones that people pick.

@@ -74,11 +74,12 @@ impl<'a, M: Module, B: Send + 'static> Trainer<'a, M, B> {
         options.check()?;
         let (ranks, prefix) = (&options.ranks, options.name_prefix);
         let examples = loader.batch_size().saturating_mul(options.accumulate);
-        ensure!(
-            examples >= ranks.size(),
-            "{} ranks share each step's examples, and it has {examples}; raise {prefix}batch-size",
-            ranks.size()
-        );
+        if examples < ranks.size() && ranks.rank() == 0 {
+            tracing::warn!(
+                "{} ranks share each step's examples, and it has {examples}, so some are idle; raise {prefix}batch-size",
+                ranks.size()
+            );
+        }
         let (mut optimizer, for_state): (Box<dyn Optimizer>, _) = match options.shard_optimizer {
             true => (
                 Box::new(ranks::Sharded::new(optimizer, ranks, model, &device)),

@@ -7,7 +7,7 @@ use tempfile::tempdir;
 use tensorjack::{CoreError, Tensor};
 use tensorjack_collective::run_threads;
 use tensorjack_nn::{AdamW, Builder, Checkpoint, Linear, Sequential};
-use tensorjack_train::{Error, History, Score, Trainer, TrainerOptions};
+use tensorjack_train::{Error, History, Remainder, Score, Trainer, TrainerOptions};
 
 use crate::trainer::{classify, options, rows, values};
 use crate::{Result, assert_fails, cpu};
@@ -67,7 +67,7 @@ fn assert_follows(found: &[(History, Vec<f32>)], expected: &(History, Vec<f32>))
 
 #[test]
 fn ranks_follow_one_process() -> Result {
-    for (size, accumulate, shards) in [(2, 1, false), (3, 1, true), (7, 2, false)] {
+    for (size, accumulate, shards) in [(2, 1, false), (3, 1, true), (7, 2, false), (6, 1, true)] {
         let out = tempdir()?;
         let mut options = options(out.path(), 7);
         (options.accumulate, options.overwrite) = (accumulate, true);
@@ -104,7 +104,6 @@ fn a_run_resumes_on_other_ranks_with_or_without_sharding() -> Result {
 fn a_rank_that_fails_ends_the_run_and_leaves_the_checkpoint() -> Result {
     let out = tempdir()?;
     let mut options = options(out.path(), 3);
-    assert_fails(train(6, &options, PLAIN).map(drop), "raise batch-size");
     train(2, &options, PLAIN)?;
     let before = fs::read(out.path().join("checkpoint.safetensors"))?;
     (options.steps, options.resume) = (6, true);
@@ -120,5 +119,25 @@ fn a_rank_that_fails_ends_the_run_and_leaves_the_checkpoint() -> Result {
         "holds step 3: out of memory: full",
     );
     assert!(fs::read(out.path().join("checkpoint.safetensors"))? == before);
+    Ok(())
+}
+
+#[test]
+fn a_dropped_remainder_starves_no_rank() -> Result {
+    let out = tempdir()?;
+    let steps = run_threads(4, Duration::from_secs(300), |ranks| {
+        let mut options = options(out.path(), 3);
+        options.ranks = ranks;
+        let mut net =
+            Sequential::new(&Builder::seeded(0, &cpu())).then(|it| Linear::new(it, 3, 3, true))?;
+        let loader = rows(4, 3).with_remainder(Remainder::Drop);
+        Ok::<_, Error>(
+            Trainer::new(&mut net, AdamW::new(), loader, options)?
+                .fit(classify)?
+                .losses
+                .len(),
+        )
+    })?;
+    assert_eq!(steps, [3; 4]);
     Ok(())
 }

@@ -68,7 +68,7 @@ fn a_bad_row_is_named_by_its_line() -> Result {
         ("\"x,1\n\"y\",2", "a quoted cell does not end"),
     ] {
         assert_fails(
-            read(&format!("text,label\n\"a\nb\",1\n\n{row}\n")),
+            read(&format!("text,label\n\"a\nb\",1\n  \n{row}\n")),
             &format!("a.csv, line 5: {words}"),
         );
     }
