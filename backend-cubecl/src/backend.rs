@@ -15,7 +15,7 @@ use crate::device::{Faults, Gpu, Guarded, Hardware, PendingChecks, Variants};
 use crate::fusion::{Node, PendingNodes, View};
 use crate::ir::Cores;
 use crate::state::GpuBackend;
-use crate::{Peers, composites, primitives};
+use crate::{Blas, Peers, composites, primitives};
 
 /// Makes a backend from a client of any CubeCL runtime.
 pub struct GpuBuilder<R: Runtime> {
@@ -26,6 +26,7 @@ pub struct GpuBuilder<R: Runtime> {
     has_math_library: bool,
     tensor_cores: Vec<Cores>,
     peers: Option<Arc<dyn Peers>>,
+    blas: Option<Box<dyn Blas>>,
 }
 
 impl<R: Runtime> GpuBuilder<R> {
@@ -42,6 +43,7 @@ impl<R: Runtime> GpuBuilder<R> {
             has_math_library: false,
             tensor_cores: Vec::new(),
             peers: None,
+            blas: None,
         }
     }
 
@@ -87,6 +89,15 @@ impl<R: Runtime> GpuBuilder<R> {
         }
     }
 
+    /// Gives large products to a vendor's library.
+    #[must_use]
+    pub fn with_blas(self, blas: impl Blas) -> Self {
+        Self {
+            blas: Some(Box::new(blas)),
+            ..self
+        }
+    }
+
     /// Makes the backend. Fails if a first kernel does not run or loses a NaN, or if `TENSORJACK_FUSION` is
     /// set to anything but `on` or `off`.
     pub fn build(self) -> Result<Arc<dyn Backend>> {
@@ -99,6 +110,7 @@ impl<R: Runtime> GpuBuilder<R> {
                 &self.tensor_cores,
             ),
             client: self.client,
+            blas: self.blas,
             properties,
             usage: Default::default(),
             choices: Default::default(),

@@ -132,7 +132,7 @@ pub(crate) fn select<'a>(
         }
         Op::Quantized(QuantizedOp::Dequantize { format }) if reads_format(format) => {
             eager(backend, inputs, move |x, _| {
-                Ok(vec![kernels::dequantize(gpu, &x[0], format)?])
+                Ok(vec![kernels::dequantize(gpu, &x[0], format, DType::F32)?])
             })
         }
         Op::Product(ProductOp::Linear) if first.dtype().is_float() => linear(None),

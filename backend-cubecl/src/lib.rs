@@ -7,6 +7,7 @@
 pub mod custom;
 
 mod backend;
+mod blas;
 mod call;
 mod composites;
 mod device;
@@ -19,6 +20,7 @@ mod primitives;
 mod state;
 
 pub use backend::{GpuBuilder, unfused};
+pub use blas::{Blas, Gemm, Matrices};
 /// The version of CubeCL that the kernels use. `#[cube]` needs this name in scope.
 pub use cubecl;
 pub use device::{Faults, cache_folder};

@@ -11,6 +11,7 @@
 //! `CUDA_PATH` and in the usual places.
 
 mod cache;
+mod cublas;
 mod kernels;
 mod nccl;
 mod nvrtc;
@@ -59,7 +60,11 @@ impl Provider for Cuda {
         let stream = runtime::stream(gpu, nvrtc, folder.clone()).map_err(|error| {
             CoreError::device_not_available(format!("{info} did not open: {error}"))
         })?;
-        GpuBuilder::new(stream.client.clone(), info)
+        let mut builder = GpuBuilder::new(stream.client.clone(), info);
+        if cublas::is_wanted()? {
+            builder = builder.with_blas(stream.cublas.clone());
+        }
+        builder
             .with_peers(stream)
             .with_cache_folder(folder)
             .with_math_library()

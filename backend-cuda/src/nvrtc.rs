@@ -18,7 +18,7 @@ type Text = *const c_char;
 #[derive(Debug)]
 pub(crate) struct Nvrtc {
     library: Library,
-    include: PathBuf,
+    toolkit: PathBuf,
 }
 
 impl Nvrtc {
@@ -30,10 +30,22 @@ impl Nvrtc {
             // SAFETY: these are NVIDIA's libraries, whose initializers may run at any time.
             .find_map(|path| unsafe { Library::new(path) }.ok())
             .ok_or("the NVRTC library was not found: install the CUDA toolkit, and put its libraries on the search path")?;
-        Ok(Self {
-            library,
-            include: toolkit.join("include"),
-        })
+        Ok(Self { library, toolkit })
+    }
+
+    /// Where the toolkit's cuBLAS may be.
+    pub(crate) fn cublas_candidates(&self) -> Vec<PathBuf> {
+        let names: &[&str] = if cfg!(windows) {
+            &["cublas64_13.dll", "cublas64_12.dll", "cublas64_11.dll"]
+        } else {
+            &[
+                "libcublas.so",
+                "libcublas.so.13",
+                "libcublas.so.12",
+                "libcublas.so.11",
+            ]
+        };
+        places(names, cfg!(windows), &self.toolkit)
     }
 
     /// Calls a function that returns a status.
@@ -69,7 +81,7 @@ impl Nvrtc {
             format!("--gpu-architecture=sm_{capability}{specific}"),
             "-lineinfo".into(),
         ];
-        let folders = [self.include.clone(), self.include.join("cccl")];
+        let folders = ["include", "include/cccl"].map(|folder| self.toolkit.join(folder));
         let folders = folders.iter().filter(|folder| folder.is_dir());
         options.extend(folders.map(|folder| format!("--include-path={}", folder.display())));
         options
@@ -151,27 +163,31 @@ fn toolkit(chosen: Option<PathBuf>) -> Result<PathBuf, String> {
     }
 }
 
-/// The library's names from CUDA 13 back to 11.2, on the search path and then in the toolkit.
+/// The library's names from CUDA 13 back to 11.2.
 fn candidates(on_windows: bool, toolkit: &Path) -> Vec<PathBuf> {
-    let (names, folders): (&[&str], &[&str]) = if on_windows {
-        (
-            &[
-                "nvrtc64_130_0.dll",
-                "nvrtc64_120_0.dll",
-                "nvrtc64_112_0.dll",
-            ],
-            &["bin", "bin/x64", "bin/x86_64"],
-        )
+    let names: &[&str] = if on_windows {
+        &[
+            "nvrtc64_130_0.dll",
+            "nvrtc64_120_0.dll",
+            "nvrtc64_112_0.dll",
+        ]
     } else {
-        (
-            &[
-                "libnvrtc.so",
-                "libnvrtc.so.13",
-                "libnvrtc.so.12",
-                "libnvrtc.so.11.2",
-            ],
-            &["lib64", "lib"],
-        )
+        &[
+            "libnvrtc.so",
+            "libnvrtc.so.13",
+            "libnvrtc.so.12",
+            "libnvrtc.so.11.2",
+        ]
+    };
+    places(names, on_windows, toolkit)
+}
+
+/// Each of `names` on the search path, and then in the toolkit.
+fn places(names: &[&str], on_windows: bool, toolkit: &Path) -> Vec<PathBuf> {
+    let folders: &[&str] = if on_windows {
+        &["bin", "bin/x64", "bin/x86_64"]
+    } else {
+        &["lib64", "lib"]
     };
     std::iter::once(PathBuf::new())
         .chain(folders.iter().map(|folder| toolkit.join(folder)))

@@ -10,6 +10,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUstream, cuMemcpyPeerAsync};
 use tensorjack::{CoreError, Result};
 use tensorjack_cubecl::{Channel, Peers, cubecl};
 
+use crate::cublas::Cublas;
 use crate::nccl;
 use crate::runtime::CudaRuntime;
 
@@ -18,6 +19,7 @@ pub(crate) struct Stream {
     pub(crate) client: ComputeClient<CudaRuntime>,
     pub(crate) context: Arc<CudaContext>,
     pub(crate) raw: CUstream,
+    pub(crate) cublas: Cublas,
 }
 
 // SAFETY: the driver lets any thread use a stream, and it is never destroyed.

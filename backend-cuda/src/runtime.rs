@@ -8,9 +8,11 @@ use cubecl::device::{Device, DeviceId};
 use cubecl::ir::TargetProperties;
 use cubecl::prelude::{ComputeClient, Runtime};
 use cubecl::zspace::{Shape, Strides, striding::has_contiguous_row_major_strides};
+use cubecl_common::device_handle::DeviceHandle;
 use cudarc::driver::DriverError;
 use tensorjack_cubecl::cubecl;
 
+use crate::cublas::Cublas;
 use crate::kernels::Generator;
 use crate::nvrtc::Nvrtc;
 use crate::peers::Stream;
@@ -30,11 +32,14 @@ pub(crate) fn stream(
     }
     let server = Server::new(gpu, nvrtc, cache_folder)?;
     let (context, raw) = (server.context.clone(), server.stream);
-    let client = ComputeClient::init(&Ordinal(gpu.index as u16), server);
+    let ordinal = Ordinal(gpu.index as u16);
+    let client = ComputeClient::init(&ordinal, server);
+    let server = DeviceHandle::new(ordinal.to_id());
     let stream = Stream {
         client,
         context,
         raw,
+        cublas: Cublas::new(server, nvrtc.cublas_candidates()),
     };
     streams.insert(gpu.index, stream.clone());
     Ok(stream)

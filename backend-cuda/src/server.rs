@@ -58,7 +58,7 @@ pub(crate) struct Server {
 // SAFETY: the driver lets any thread use a stream or a function, and `enter` makes the context current.
 unsafe impl Send for Server {}
 
-fn failure(reason: impl Display) -> ServerError {
+pub(crate) fn failure(reason: impl Display) -> ServerError {
     ServerError::Generic {
         reason: reason.to_string(),
         backtrace: Default::default(),
@@ -104,7 +104,7 @@ impl Server {
     }
 
     /// Must come before each use of the driver.
-    fn enter(&self) -> Result<()> {
+    pub(crate) fn enter(&self) -> Result<()> {
         self.loss.clone().map_or(Ok(()), Err)?;
         self.context.bind_to_thread().map_err(failure)
     }
@@ -116,7 +116,7 @@ impl Server {
         refusal.map_or(Ok(()), Err)
     }
 
-    fn lose(&mut self, error: ServerError) -> ServerError {
+    pub(crate) fn lose(&mut self, error: ServerError) -> ServerError {
         self.loss.get_or_insert(error).clone()
     }
 
@@ -127,7 +127,7 @@ impl Server {
         Ok(())
     }
 
-    fn address(&mut self, binding: Binding) -> Result<CUdeviceptr> {
+    pub(crate) fn address(&mut self, binding: Binding) -> Result<CUdeviceptr> {
         Ok(self
             .memory
             .get_resource(binding.memory, binding.offset_start, binding.offset_end)?)

@@ -259,11 +259,15 @@ impl Gpu {
             self.meter.count_compilation();
             lock(&self.kernels.0).insert(key, task.clone());
         }
+        self.count_launch(&task.0.variants, source.multiply_adds);
+        Ok(())
+    }
+
+    pub(crate) fn count_launch(&self, variants: &[KernelVariant], multiply_adds: u64) {
         self.meter.count_launch();
         if self.is_counted {
-            self.usage.count(&task.0.variants, source.multiply_adds);
+            self.usage.count(variants, multiply_adds);
         }
-        Ok(())
     }
 
     /// Folds workgroups into two axes, since one holds as few as 65,535.

@@ -26,8 +26,8 @@ pub(crate) use launch::{Arguments, Kernel, Kernels};
 pub(crate) use memory::{Array, MAX_ELEMENTS, Memory, Pool, check_countable};
 use tensorjack::backend::Meter;
 pub(crate) use tuning::Choices;
-pub(crate) use usage::Usage;
-pub(crate) use variants::{Target, Variant, Variants};
+pub(crate) use usage::{Usage, lasting};
+pub(crate) use variants::{TENSOR_CORES, Target, Variant, Variants};
 
 /// A panic elsewhere leaves none of our locked state half changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -50,6 +50,7 @@ where
 
 pub(crate) struct Hardware {
     pub(crate) client: Arc<dyn Client>,
+    pub(crate) blas: Option<Box<dyn crate::Blas>>,
     pub(crate) properties: DeviceProperties,
     pub(crate) variants: Variants,
     pub(crate) usage: Usage,

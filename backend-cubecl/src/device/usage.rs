@@ -8,7 +8,7 @@ use tensorjack::backend::KernelVariant;
 use super::{intern, lock};
 
 /// Counters are `Copy`, so their text must last. There is little of it.
-pub(super) fn lasting(text: &str) -> &'static str {
+pub(crate) fn lasting(text: &str) -> &'static str {
     static TEXTS: LazyLock<Mutex<HashSet<&str>>> = LazyLock::new(Mutex::default);
     intern(&TEXTS, text)
 }

@@ -47,7 +47,7 @@ impl Variant {
 }
 
 /// What the name of every kernel on tensor cores starts with.
-pub(super) const TENSOR_CORES: &str = "tensor-cores";
+pub(crate) const TENSOR_CORES: &str = "tensor-cores";
 
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

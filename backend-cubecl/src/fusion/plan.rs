@@ -354,7 +354,8 @@ impl<'a> Plan<'a> {
     }
 
     fn may_host(&self, view: &View, producer: &Producer, at: Positions) -> bool {
-        if !at.covers || view.dtype.size() != producer.dtype().size() {
+        if !at.covers || view.dtype.size() != producer.dtype().size() || !producer.takes_epilogue()
+        {
             return false;
         }
         let is_unmoved = at.slot == OWN && view.layout.is_dense();

@@ -106,8 +106,13 @@ pub(crate) fn embedding(
     copy_rows(gpu, table, format, Some((ids, flag)), dtype)
 }
 
-pub(crate) fn dequantize(gpu: &Gpu, packed: &Array, format: QuantFormat) -> Result<Array> {
-    copy_rows(gpu, packed, Some(format), None, DType::F32)
+pub(crate) fn dequantize(
+    gpu: &Gpu,
+    packed: &Array,
+    format: QuantFormat,
+    dtype: DType,
+) -> Result<Array> {
+    copy_rows(gpu, packed, Some(format), None, dtype)
 }
 
 fn copy_rows(

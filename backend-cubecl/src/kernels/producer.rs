@@ -47,6 +47,10 @@ impl Producer {
         }
     }
 
+    pub(crate) fn takes_epilogue(&self) -> bool {
+        self.as_product().is_none_or(Product::is_ours)
+    }
+
     /// Whether an epilogue may ask for its results in any order.
     pub(crate) fn runs_anywhere(&self, gpu: &Gpu) -> bool {
         self.as_product().is_some_and(|it| it.runs_anywhere(gpu))
@@ -76,6 +80,9 @@ impl Producer {
 
     /// Computes the results into an array of rank 1.
     pub(crate) fn run(&self, gpu: &Gpu) -> Result<Array> {
+        if let Some(result) = self.as_product().and_then(|it| it.run_on_library(gpu)) {
+            return result;
+        }
         let result = gpu.empty(&[self.count()], self.dtype())?;
         Producer::launch_together(gpu, &[self], &Fused::storing(&result))?;
         Ok(result)

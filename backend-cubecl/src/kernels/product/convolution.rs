@@ -91,6 +91,7 @@ impl Product {
             bias: bias.map(for_each_pixel).transpose()?,
             sides,
             rounding: None,
+            call: None,
         })
     }
 }

@@ -4,6 +4,7 @@ mod convolution;
 mod dot;
 mod factors;
 mod int8;
+mod library;
 mod mma;
 mod tiled;
 mod tiling;
@@ -60,10 +61,17 @@ impl Sides {
     }
 
     /// A thin product normalizes its own rows, which saves a launch in each step of decoding.
-    fn left(self, gpu: &Gpu, a: &View) -> Result<Source> {
+    fn left(self, gpu: &Gpu, a: &View, for_library: bool) -> Result<Source> {
         let is_few_rows = self.batch == 1 && self.m <= THIN;
         let staged = is_few_rows.then(|| a.normalized(gpu)).flatten();
-        staged.map_or_else(|| a.source(gpu, self.reads(self.n)), Ok)
+        staged.map_or_else(|| operand(gpu, a, self.reads(self.n), for_library), Ok)
+    }
+}
+
+fn operand(gpu: &Gpu, x: &View, reads: usize, for_library: bool) -> Result<Source> {
+    match for_library {
+        true => x.array(gpu).map(Source::from),
+        false => x.source(gpu, reads),
     }
 }
 
@@ -77,6 +85,8 @@ pub(crate) struct Product {
     sides: Sides,
     /// What the op lets the factors be rounded to.
     rounding: Option<Cores>,
+    /// Set if a vendor's library computes it.
+    call: Option<library::Call>,
 }
 
 fn rows_in(x: &View) -> usize {
@@ -99,14 +109,27 @@ impl Product {
         };
         let (m, n) = (rows_in(a) / batch, matrix[1].0);
         let sides = Sides { batch, m, n };
-        Ok(Product {
-            a: sides.left(gpu, a)?,
-            b: b.source(gpu, sides.reads(m))?,
+        let for_library = sides.suit_library(gpu, a);
+        let product = Product {
+            a: sides.left(gpu, a, for_library)?,
+            b: operand(gpu, &b, sides.reads(m), for_library)?,
             right: Right::Along(b.shape().len() - 2),
             bias: None,
             sides,
             rounding: (precision == Precision::Tf32).then_some(Cores::Tf32),
-        })
+            call: None,
+        };
+        Ok(product.offered(gpu, for_library))
+    }
+
+    fn offered(mut self, gpu: &Gpu, to_library: bool) -> Product {
+        self.call = to_library.then(|| self.as_call(gpu)).flatten();
+        self
+    }
+
+    /// A library's kernel takes no epilogue.
+    pub(super) fn is_ours(&self) -> bool {
+        self.call.is_none()
     }
 
     /// `x` times the transpose of `weight`, which is read as it is stored.
@@ -118,23 +141,29 @@ impl Product {
     ) -> Result<Product> {
         let (m, n) = (rows_in(x), weight.shape()[0]);
         let sides = Sides { batch: 1, m, n };
+        let for_library = sides.suit_library(gpu, x);
         let (b, right) = match packing {
             Some((format, _)) => (packed(gpu, weight, format)?, Right::Packed(format)),
-            None => (weight.source(gpu, sides.reads(m))?, Right::Along(1)),
+            None => (
+                operand(gpu, weight, sides.reads(m), for_library)?,
+                Right::Along(1),
+            ),
         };
         let for_each_row = |bias: &View| {
             let dims = [(m, 0), (n, bias.layout.strides()[0])];
-            bias.viewed(Layout::strided(dims, bias.layout.offset()))
-                .source(gpu, 1)
+            let rows = bias.viewed(Layout::strided(dims, bias.layout.offset()));
+            operand(gpu, &rows, 1, for_library)
         };
-        Ok(Product {
-            a: sides.left(gpu, x)?,
+        let product = Product {
+            a: sides.left(gpu, x, for_library)?,
             b,
             right,
             bias: bias.map(for_each_row).transpose()?,
             sides,
             rounding: matches!(packing, Some((_, Activations::Int8))).then_some(Cores::Int8),
-        })
+            call: None,
+        };
+        Ok(product.offered(gpu, for_library))
     }
 
     /// `x` times a packed matrix itself.
@@ -150,12 +179,13 @@ impl Product {
             n,
         };
         Ok(Product {
-            a: sides.left(gpu, x)?,
+            a: sides.left(gpu, x, false)?,
             b: packed(gpu, matrix, format)?,
             right: Right::PackedColumns(format),
             bias: None,
             sides,
             rounding: None,
+            call: None,
         })
     }
 

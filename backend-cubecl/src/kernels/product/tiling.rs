@@ -10,7 +10,7 @@ use crate::ir::{Value, group_index, parameters, when};
 use crate::kernels::reduce::in_parts;
 
 /// The most terms in one running sum, which bounds its error and the length of its loop.
-const MAX_DEPTH: usize = 1 << 15;
+pub(super) const MAX_DEPTH: usize = 1 << 15;
 /// Multiplications below which a launch takes longer than the work, so that one kernel serves.
 pub(super) const WORTH_FITTING: u64 = 1 << 21;
 /// Multiplications below which a timing says more of the launch than of the tile.
