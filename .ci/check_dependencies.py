@@ -13,10 +13,13 @@ BELOW_NN = {"tensorjack"} | {
 }
 MAY_DEPEND_ON = {
     "tensorjack": set(),
-    "tensorjack-cpu": {"tensorjack"},
+    "tensorjack-cpu-core": {"tensorjack"},
+    "tensorjack-cpu": {"tensorjack", "tensorjack-cpu-core"},
+    "tensorjack-interop": {"tensorjack"},
     "tensorjack-cubecl": {"tensorjack"},
     "tensorjack-wgpu": GPU_RUNTIME,
     "tensorjack-cuda": GPU_RUNTIME,
+    "tensorjack-rocm": GPU_RUNTIME,
     "tensorjack-files": {"tensorjack"},
     "tensorjack-conformance": {"tensorjack", "tensorjack-files"},
     "tensorjack-autodiff": {"tensorjack"},
@@ -28,7 +31,7 @@ MAY_DEPEND_ON = {
     "tensorjack-train": BELOW_NN | {"tensorjack-nn"},
     "tensorjack-text": BELOW_NN | {"tensorjack-nn", "tensorjack-train"},
 }
-BACKENDS = {"tensorjack-cpu", "tensorjack-cubecl", "tensorjack-wgpu", "tensorjack-cuda"}
+BACKENDS = {f"tensorjack-{name}" for name in ("cpu", "cubecl", "wgpu", "cuda", "rocm")}
 
 
 def cargo(*arguments: str) -> str:

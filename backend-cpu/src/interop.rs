@@ -1,12 +1,8 @@
 //! Conversion to and from candle, for moving a program over one function at a time.
 
-use std::any::Any;
-
-use candle_core::DType as CandleDType;
-use tensorjack::{CoreError, DType, Device, Result, Spec, Tensor};
-
-use crate::cpu::Cpu;
-use crate::storage::{Data, Storage, candle_bytes};
+use candle_core::{CpuStorage, DType as CandleDType, StorageRef};
+use tensorjack::{CoreError, DType, Device, Result, Tensor};
+use tensorjack_cpu_core::{Locked, share_locked};
 
 const DTYPES: [(DType, CandleDType); 8] = [
     (DType::U8, CandleDType::U8),
@@ -19,7 +15,7 @@ const DTYPES: [(DType, CandleDType); 8] = [
     (DType::F64, CandleDType::F64),
 ];
 
-pub(crate) fn candle_error(error: candle_core::Error) -> CoreError {
+fn candle_error(error: candle_core::Error) -> CoreError {
     CoreError::kernel(format!("candle: {error}")).with_source(error)
 }
 
@@ -53,19 +49,13 @@ pub fn from_candle_shared(tensor: &candle_core::Tensor) -> Result<Tensor> {
             ))
         })?
         .0;
-    let device = crate::device()?;
-    let cpu = (&**device.backend() as &dyn Any)
-        .downcast_ref::<Cpu>()
-        .filter(|_| tensor.device().is_cpu());
-    let cpu = cpu.ok_or_else(|| {
-        refuse(format!(
-            "only CPU storage can be shared, got {:?}",
-            tensor.device()
-        ))
-    })?;
-    let bytes = candle_bytes(&tensor.storage_and_layout().0).len();
-    let buffer = Storage::buffer(Data::Candle(tensor.detach()), cpu.meter.reserve(bytes)?);
-    let flat = Tensor::from_buffer(buffer, &Spec::new([bytes / dtype.size()], dtype), &device)?;
+    if !tensor.device().is_cpu() {
+        let device = tensor.device();
+        return Err(refuse(format!(
+            "only CPU storage can be shared, got {device:?}"
+        )));
+    }
+    let flat = share_locked(Shared(tensor.detach()), dtype)?;
     flat.as_strided(
         tensor.dims(),
         tensor.stride(),
@@ -89,4 +79,36 @@ pub fn to_candle(tensor: &Tensor, device: &candle_core::Device) -> Result<candle
         bytes => candle_core::Tensor::from_raw_buffer(&bytes, dtype, tensor.shape(), device),
     };
     converted.map_err(candle_error)
+}
+
+struct Shared(candle_core::Tensor);
+
+struct Reading<'a>(StorageRef<'a>);
+
+impl Locked for Shared {
+    fn read(&self) -> Box<dyn AsRef<[u8]> + Sync + '_> {
+        Box::new(Reading(self.0.storage_and_layout().0))
+    }
+}
+
+impl AsRef<[u8]> for Reading<'_> {
+    fn as_ref(&self) -> &[u8] {
+        candle_bytes(&self.0)
+    }
+}
+
+/// The bytes of a CPU storage of one of our dtypes. Any other has none.
+fn candle_bytes(storage: &candle_core::Storage) -> &[u8] {
+    use bytemuck::cast_slice;
+    match storage {
+        candle_core::Storage::Cpu(CpuStorage::U8(values)) => values,
+        candle_core::Storage::Cpu(CpuStorage::U32(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::I32(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::I64(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::F16(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::BF16(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::F32(values)) => cast_slice(values),
+        candle_core::Storage::Cpu(CpuStorage::F64(values)) => cast_slice(values),
+        _ => &[],
+    }
 }

@@ -10,35 +10,15 @@
 //! assert_eq!(x.matmul(&x)?.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);
 //! # Ok::<(), tensorjack::CoreError>(())
 //! ```
+//!
+//! This crate adds conversions to and from candle to `tensorjack-cpu-core`, which has the rest in a
+//! quarter of the packages. A program may link either or both.
 
-mod backend;
-mod composites;
-mod convert;
-mod cpu;
-mod custom;
-mod input;
 mod interop;
-mod kernels;
-mod memory;
-mod parallel;
-mod provider;
-mod simd;
-mod storage;
-#[cfg(test)]
-mod tests;
-mod walk;
 
 pub use candle_core;
-pub use custom::{CpuKernel, HostSlice};
 pub use interop::{from_candle, from_candle_shared, to_candle};
-pub use parallel::{set_threads, threads};
-pub use provider::provider;
-use tensorjack::{Device, DeviceConfig, Result};
-
-/// The CPU device: the same one that [`tensorjack::get_device`] gives.
-pub fn device() -> Result<Device> {
-    tensorjack::get_device(&DeviceConfig::new().with_force_cpu(true))
-}
+pub use tensorjack_cpu_core::{CpuKernel, HostSlice, device, provider, set_threads, threads};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

@@ -4,18 +4,20 @@ use std::any::Any;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cubecl::future::block_on;
 use cubecl::prelude::{ComputeClient, Runtime};
 use tensorjack::backend::{
-    Backend, Buffer, DeviceInfo, Interconnect, KernelVariant, Meter, Operand, Support,
+    Backend, Buffer, DeviceInfo, Interconnect, KernelVariant, Loan, Meter, Operand, Pending,
+    Support,
 };
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, DType, Device, HostBytes, Result, Spec};
 
-use crate::device::{Faults, Gpu, Guarded, Hardware, PendingChecks, Variants};
+use crate::device::{Faults, Gpu, Guarded, Hardware, PendingChecks, Variants, Waiting};
 use crate::fusion::{Node, PendingNodes, View};
 use crate::ir::Cores;
 use crate::state::GpuBackend;
-use crate::{Blas, Peers, composites, primitives};
+use crate::{Blas, Peers, composites, loans, primitives};
 
 /// Makes a backend from a client of any CubeCL runtime.
 pub struct GpuBuilder<R: Runtime> {
@@ -101,6 +103,15 @@ impl<R: Runtime> GpuBuilder<R> {
     /// Makes the backend. Fails if a first kernel does not run or loses a NaN, or if `TENSORJACK_FUSION` is
     /// set to anything but `on` or `off`.
     pub fn build(self) -> Result<Arc<dyn Backend>> {
+        block_on(self.build_by(Waiting::Blocks))
+    }
+
+    /// [`build`](Self::build), for where a thread cannot wait, as in a browser.
+    pub async fn build_async(self) -> Result<Arc<dyn Backend>> {
+        self.build_by(Waiting::Yields).await
+    }
+
+    async fn build_by(self, waiting: Waiting) -> Result<Arc<dyn Backend>> {
         let properties = self.client.inner().properties().clone();
         let gpu = Gpu::new(Hardware {
             variants: Variants::new(
@@ -125,7 +136,7 @@ impl<R: Runtime> GpuBuilder<R> {
                 .to_string_lossy(),
         )?;
         // A compiler that is newer than the driver, say, must not pass for a working device.
-        gpu.self_test().map_err(|error| {
+        gpu.self_test(waiting).await.map_err(|error| {
             CoreError::device_not_available(format!("{} failed its self-test: {error}", self.info))
                 .with_source(error)
         })?;
@@ -174,6 +185,25 @@ pub fn unfused(device: &Device) -> Result<Device> {
 }
 
 impl GpuBackend {
+    async fn read(&self, operand: &Operand, waiting: Waiting) -> Result<Vec<u8>> {
+        let View {
+            node,
+            layout,
+            dtype,
+        } = View::new(&self.gpu, operand)?;
+        let (memory, bytes) = (node.memory(&self.gpu)?, layout.numel() * dtype.size());
+        self.gpu
+            .download_by(&memory, bytes, &node.checks, waiting)
+            .await
+    }
+
+    async fn finish(&self, waiting: Waiting) -> Result<()> {
+        self.pending
+            .iter()
+            .try_for_each(|pending| pending.run(&self.gpu))?;
+        self.gpu.wait(waiting).await
+    }
+
     pub(crate) fn downcast(backend: &dyn Backend) -> Option<&Self> {
         (backend as &dyn Any).downcast_ref()
     }
@@ -213,16 +243,11 @@ impl Backend for GpuBackend {
     }
 
     fn download(&self, operand: &Operand) -> Result<Vec<u8>> {
-        let View {
-            node,
-            layout,
-            dtype,
-        } = View::new(&self.gpu, operand)?;
-        self.gpu.download(
-            &*node.memory(&self.gpu)?,
-            layout.numel() * dtype.size(),
-            &node.checks,
-        )
+        block_on(self.read(operand, Waiting::Blocks))
+    }
+
+    fn download_async<'a>(&'a self, operand: &'a Operand) -> Pending<'a, Result<Vec<u8>>> {
+        Box::pin(self.read(operand, Waiting::Yields))
     }
 
     fn run_primitive(
@@ -253,10 +278,11 @@ impl Backend for GpuBackend {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.pending
-            .iter()
-            .try_for_each(|pending| pending.run(&self.gpu))?;
-        self.gpu.wait()
+        block_on(self.finish(Waiting::Blocks))
+    }
+
+    fn synchronize_async(&self) -> Pending<'_, Result<()>> {
+        Box::pin(self.finish(Waiting::Yields))
     }
 
     fn meter(&self) -> Option<Arc<Meter>> {
@@ -273,6 +299,14 @@ impl Backend for GpuBackend {
 
     fn interconnect(&self) -> Option<Result<Box<dyn Interconnect>>> {
         self.own_interconnect()
+    }
+
+    fn lend(&self, operand: &Operand) -> Option<Result<Loan>> {
+        Some(loans::lend(&self.gpu, self.peers.clone()?, operand))
+    }
+
+    fn adopt(&self, loan: Loan, dtype: DType) -> Option<Result<(Buffer, usize)>> {
+        Some(loans::adopt(&self.gpu, self.peers.clone()?, loan, dtype))
     }
 }
 

@@ -14,6 +14,7 @@ mod device;
 mod fusion;
 mod ir;
 mod kernels;
+mod loans;
 mod numeric;
 mod peers;
 mod primitives;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use cubecl::server::Handle;
-use tensorjack::backend::{Buffer, Collective, Interconnect, Link, Operand};
+use tensorjack::backend::{AddressSpace, Buffer, Collective, Interconnect, Link, Operand};
 use tensorjack::{Result, Spec};
 
 use crate::call::Call;
@@ -12,12 +12,28 @@ use crate::device::{Gpu, PendingChecks};
 use crate::fusion::{Node, View};
 use crate::state::GpuBackend;
 
-/// One device's ways to the others, for [`GpuBuilder::with_peers`](crate::GpuBuilder::with_peers).
+/// One device's ways to the others and to other libraries, for [`GpuBuilder::with_peers`](crate::GpuBuilder::with_peers).
 ///
 /// All work goes on the device's one stream, after what has been launched.
 pub trait Peers: Any + Send + Sync {
     /// Starts to copy `bytes` from a buffer of `source`, which is of this type and idle.
     fn copy(&self, source: &dyn Peers, from: Handle, to: Handle, bytes: usize) -> Result<()>;
+
+    /// Where its addresses mean something.
+    fn address_space(&self) -> AddressSpace;
+
+    /// That of a buffer's first byte.
+    fn address(&self, buffer: &Handle) -> Result<usize>;
+
+    /// A buffer on memory that the runtime did not allocate, and will not free.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` from `address` must be readable for as long as the buffer is used.
+    unsafe fn handle(&self, address: usize, bytes: usize) -> Handle;
+
+    /// Waits for all work on the device, other libraries' too.
+    fn wait_for_every_stream(&self) -> Result<()>;
 
     /// Fails if the library for collectives is missing.
     fn check_collectives(&self) -> Result<()>;

@@ -111,6 +111,7 @@ EXPORT Status cuDevicePrimaryCtxRetain(void **context, int device) { return give
 EXPORT Status cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 EXPORT Status cuCtxGetCurrent(void **context) { return give(context, current_context); }
 EXPORT Status cuCtxSetCurrent(void *context) { return give(&current_context, context); }
+EXPORT Status cuCtxSynchronize() { return nothing(); }
 EXPORT Status cuStreamCreate(void **stream, unsigned) { return *stream = current_context, nothing(); }
 EXPORT Status cuStreamSynchronize(void *) { return nothing(); }
 

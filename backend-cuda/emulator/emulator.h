@@ -41,6 +41,8 @@ struct Outcome {
 
 struct Settings {
   int capability, devices;
+  // If not empty, the AMD architecture that is emulated, as in "90a".
+  std::string gfx;
   size_t memory_bytes, shared_bytes;
   std::string include_folder, kernel_folder;
   // If not empty, sources are saved here, and only the first kernel is compiled and run.

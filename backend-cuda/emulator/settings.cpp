@@ -28,7 +28,8 @@ static Settings read_settings() {
   read.memory_bytes = std::stoull(variable("EMULATOR_MEMORY_MIB", "8192")) << 20;
   int shared_kib = read.capability == 70 ? 96 : read.capability == 75 ? 64 : read.capability == 80 ? 163
                  : read.capability == 90 ? 227 : 99;
-  read.shared_bytes = shared_kib << 10;
+  read.gfx = variable("EMULATOR_GFX");
+  read.shared_bytes = (read.gfx.empty() ? shared_kib : 64) << 10;
   read.include_folder = variable("CUDA_PATH") + "/include";
   read.kernel_folder = variable("EMULATOR_KERNELS");
   read.record_folder = variable("EMULATOR_RECORD");
@@ -45,3 +46,5 @@ const Settings &settings() {
   static const Settings &read = *new Settings(read_settings());
   return read;
 }
+
+unsigned emulator_lanes = settings().gfx.starts_with("9") ? 64 : WARP;

@@ -25,7 +25,7 @@ switch_stack:
 
 namespace {
 
-constexpr size_t STACK_BYTES = 1 << 20, PAGE = 4096;
+constexpr size_t STACK_BYTES = 1 << 20, PAGE = 4096, MOST_LANES = 64;
 
 enum Wait { FINISHED, BLOCK_BARRIER, WARP_BARRIER, EXCHANGE, MATRIX };
 
@@ -43,8 +43,8 @@ const Kernel *block_kernel;
 void **block_arguments;
 
 // What the lanes of the running warp bring to an operation, and what they take from it.
-uint64_t offered[WARP], exchanged[WARP];
-uint32_t live_lanes;
+uint64_t offered[MOST_LANES], exchanged[MOST_LANES];
+uint64_t live_lanes;
 void *calls[WARP];
 void (*matrix_operation)(void *const *, int);
 
@@ -86,12 +86,12 @@ void start_fiber(unsigned thread) {
 
 // Runs the warp's lanes until each has ended or waits for the block.
 void run_warp(unsigned first, unsigned count, unsigned order) {
-  live_lanes = count == WARP ? ~0u : (1u << count) - 1;
-  for (uint32_t linked = 0, head = 0;;) {
+  live_lanes = ~0ull >> (MOST_LANES - count);
+  for (uint64_t linked = 0, head = 0;;) {
     if (linked != live_lanes) {
       Fiber *next = &scheduler;
-      for (unsigned i = 0; i < WARP; i++)
-        if (unsigned lane = (i * 13 + order) % WARP; live_lanes >> lane & 1) {
+      for (unsigned i = 0; i < emulator_lanes; i++)
+        if (unsigned lane = (i * 13 + order) % emulator_lanes; live_lanes >> lane & 1) {
           fibers[first + lane].next = next;
           next = &fibers[first + lane];
         }
@@ -104,7 +104,7 @@ void run_warp(unsigned first, unsigned count, unsigned order) {
     const Fiber *waiting = nullptr;
     for (unsigned lane = 0; lane < count; lane++) {
       const Fiber &fiber = fibers[first + lane];
-      if (fiber.wait == FINISHED) live_lanes &= ~(1u << lane);
+      if (fiber.wait == FINISHED) live_lanes &= ~(1ull << lane);
       else if (!waiting) waiting = &fiber;
       else if (fiber.line != waiting->line) diverged(*waiting, fiber);
     }
@@ -113,7 +113,7 @@ void run_warp(unsigned first, unsigned count, unsigned order) {
     if (waiting->wait == WARP_BARRIER) {
       note_warp_barrier(first / WARP);
     } else if (waiting->wait == EXCHANGE) {
-      std::copy_n(offered, WARP, exchanged);
+      std::copy_n(offered, emulator_lanes, exchanged);
     } else {
       if (live_lanes != ~0u) fault(LAUNCH_FAILED, waiting->line, "a fragment needs all 32 lanes of its warp");
       matrix_operation(calls, waiting->line);
@@ -125,12 +125,12 @@ void run_fibers(unsigned threads) {
   // A fault leaves fibers in the middle of their kernel, and also ends the context.
   for (unsigned thread = 0; thread < threads; thread++)
     if (!fibers[thread].stack) start_fiber(thread);
-  unsigned warps = (threads + WARP - 1) / WARP;
+  unsigned warps = (threads + emulator_lanes - 1) / emulator_lanes;
   // The order changes at each barrier, so that a missing one spoils the result.
   for (unsigned phase = blockIdx.x;; phase++) {
     for (unsigned i = 0; i < warps; i++) {
-      unsigned first = WARP * (phase % 2 ? i : warps - 1 - i);
-      run_warp(first, std::min(WARP, threads - first), 7 * phase);
+      unsigned first = emulator_lanes * (phase % 2 ? i : warps - 1 - i);
+      run_warp(first, std::min(emulator_lanes, threads - first), 7 * phase);
     }
     for (const Fiber *fiber = fibers + 1; fiber < fibers + threads; fiber++)
       if (fiber->line != fibers->line) fibers->wait == FINISHED ? diverged(*fiber, *fibers) : diverged(*fibers, *fiber);
@@ -165,7 +165,7 @@ void __syncthreads(int line) { wait_at(BLOCK_BARRIER, line); }
 void __syncwarp(int line) { wait_at(WARP_BARRIER, line); }
 
 unsigned long long emulator_shuffle(unsigned long long bits, unsigned source_lane, int line) {
-  offered[current_thread % WARP] = bits;
+  offered[current_thread % emulator_lanes] = bits;
   wait_at(EXCHANGE, line);
   return live_lanes >> source_lane & 1 ? exchanged[source_lane] : GARBAGE * 0x0001000100010001;
 }

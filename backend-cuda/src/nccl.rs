@@ -132,7 +132,7 @@ impl Channel for Member {
         type Gather = unsafe extern "C" fn(Address, Address, usize, c_int, Comm, CUstream) -> c_int;
         type Pair = unsafe extern "C" fn(Address, usize, c_int, c_int, Comm, CUstream) -> c_int;
 
-        let (from, to) = (self.stream.address(&input)?, self.stream.address(&output)?);
+        let (from, to) = (self.stream.pointer(&input)?, self.stream.pointer(&output)?);
         let held = self.comm.lock().unwrap_or_else(PoisonError::into_inner);
         let comm = held.ok_or_else(|| CoreError::io("another rank has failed"))?;
         let (count, bytes, stream) = (spec.numel(), spec.byte_len(), self.stream.raw);

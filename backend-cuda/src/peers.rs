@@ -7,6 +7,7 @@ use cubecl::prelude::ComputeClient;
 use cubecl::server::Handle;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdeviceptr, CUstream, cuMemcpyPeerAsync};
+use tensorjack::backend::AddressSpace;
 use tensorjack::{CoreError, Result};
 use tensorjack_cubecl::{Channel, Peers, cubecl};
 
@@ -33,7 +34,7 @@ fn failure(error: impl ToString) -> CoreError {
 
 impl Stream {
     /// The server answers in turn, so every earlier launch is then on the stream.
-    pub(crate) fn address(&self, buffer: &Handle) -> Result<CUdeviceptr> {
+    pub(crate) fn pointer(&self, buffer: &Handle) -> Result<CUdeviceptr> {
         Ok(*self
             .client
             .get_resource(buffer.clone())
@@ -51,7 +52,7 @@ impl Peers for Stream {
         let source: &Self = (source as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| failure("the source is not a CUDA device"))?;
-        let (from, to) = (source.address(&from)?, self.address(&to)?);
+        let (from, to) = (source.pointer(&from)?, self.pointer(&to)?);
         self.enter()?;
         // SAFETY: the backend holds both buffers, of at least `bytes`, until it has waited for the stream.
         let status = unsafe {
@@ -65,6 +66,24 @@ impl Peers for Stream {
             )
         };
         status.result().map_err(failure)
+    }
+
+    fn address_space(&self) -> AddressSpace {
+        AddressSpace::Cuda(self.context.ordinal())
+    }
+
+    fn address(&self, buffer: &Handle) -> Result<usize> {
+        Ok(self.pointer(buffer)? as usize)
+    }
+
+    unsafe fn handle(&self, address: usize, bytes: usize) -> Handle {
+        crate::server::foreign_handle(address as CUdeviceptr, bytes)
+    }
+
+    fn wait_for_every_stream(&self) -> Result<()> {
+        // Launches may still be on their way to ours.
+        self.client.flush().map_err(failure)?;
+        self.context.synchronize().map_err(failure)
     }
 
     fn check_collectives(&self) -> Result<()> {

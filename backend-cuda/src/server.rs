@@ -14,8 +14,8 @@ use cubecl::future::DynFut;
 use cubecl::prelude::{CubeCount, ExecutionMode, KernelId};
 use cubecl::profile::ProfileDuration;
 use cubecl::server::{
-    Binding, ComputeServer, CopyDescriptor, IoError, KernelArguments, ProfileError, ProfilingToken,
-    ServerCommunication, ServerError, ServerUtilities,
+    Binding, ComputeServer, CopyDescriptor, Handle, IoError, KernelArguments, ProfileError,
+    ProfilingToken, ServerCommunication, ServerError, ServerUtilities,
 };
 use cubecl::stream_id::StreamId;
 use cubecl::{MemoryAllocationMode, MemoryConfiguration, MemoryUsage};
@@ -63,6 +63,19 @@ pub(crate) fn failure(reason: impl Display) -> ServerError {
         reason: reason.to_string(),
         backtrace: Default::default(),
     }
+}
+
+/// Marks a handle's stream as the address of another library's memory. CubeCL's handles have no
+/// other field to carry one, and this server has no use for their streams.
+const FOREIGN: u64 = 1 << 63;
+
+pub(crate) fn foreign_handle(address: CUdeviceptr, bytes: usize) -> Handle {
+    Handle::new(
+        StreamId {
+            value: FOREIGN | address,
+        },
+        bytes as u64,
+    )
 }
 
 impl Server {
@@ -128,6 +141,9 @@ impl Server {
     }
 
     pub(crate) fn address(&mut self, binding: Binding) -> Result<CUdeviceptr> {
+        if binding.stream.value & FOREIGN != 0 {
+            return Ok((binding.stream.value ^ FOREIGN) + binding.offset_start.unwrap_or(0));
+        }
         Ok(self
             .memory
             .get_resource(binding.memory, binding.offset_start, binding.offset_end)?)

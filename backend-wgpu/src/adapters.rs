@@ -3,17 +3,9 @@
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
-use tensorjack::backend::{DeviceInfo, DeviceKind};
 use tensorjack::{CoreError, Result};
 use tensorjack_cubecl::cubecl::future::block_on;
-use wgpu::{Adapter, Backend, DeviceType, Features, Instance, InstanceFlags};
-
-pub(crate) const USED_FEATURES: Features = Features::SUBGROUP
-    .union(Features::SHADER_INT64)
-    .union(Features::SHADER_F16)
-    .union(Features::SHADER_F64)
-    .union(Features::SHADER_FLOAT32_ATOMIC)
-    .union(Features::TIMESTAMP_QUERY);
+use wgpu::{Adapter, Backend, DeviceType, Instance, InstanceFlags};
 
 const HOW_TO_GET_ONE: &str = if cfg!(target_os = "linux") {
     "install your GPU's Vulkan driver, or for a software one, `apt-get install mesa-vulkan-drivers libvulkan1`"
@@ -102,18 +94,6 @@ fn instance() -> Option<Instance> {
         flags: InstanceFlags::empty().with_env(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     }))
-}
-
-pub(crate) fn describe((index, adapter): (usize, &Adapter)) -> DeviceInfo {
-    let about = adapter.get_info();
-    let kind = if about.device_type == DeviceType::Cpu {
-        DeviceKind::SoftwareGpu
-    } else {
-        DeviceKind::Gpu
-    };
-    DeviceInfo::new("wgpu", index, kind)
-        .with_description(format!("{} through {:?}", about.name, about.backend))
-        .with_max_buffer_bytes(adapter.limits().max_storage_buffer_binding_size)
 }
 
 #[cfg(test)]

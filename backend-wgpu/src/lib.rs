@@ -1,4 +1,4 @@
-//! The wgpu backend of tensorjack: Vulkan, Metal and DirectX 12.
+//! The wgpu backend of tensorjack: Vulkan, Metal, DirectX 12 and, in a browser, WebGPU.
 //!
 //! Linking this crate registers the backend as `wgpu`:
 //!
@@ -8,16 +8,18 @@
 //!
 //! It supports every dtype but `f64`, and `i64` only where the adapter has 64-bit integers.
 //! A software adapter, such as Mesa's lavapipe, is used only when `wgpu` is asked for by name.
+//! In a browser, open it with [`tensorjack::get_device_async`].
 
+#[cfg(not(target_family = "wasm"))]
 mod adapters;
+#[cfg(target_family = "wasm")]
+mod browser;
+mod open;
 
 use std::sync::Arc;
 
-use cubecl_wgpu::{RuntimeOptions, WgpuRuntime, WgpuSetup};
+use tensorjack::Result;
 use tensorjack::backend::{Backend, DeviceInfo, Provider};
-use tensorjack::{CoreError, Result};
-use tensorjack_cubecl::cubecl::{self, Runtime};
-use tensorjack_cubecl::{GpuBuilder, cache_folder};
 
 /// Finds wgpu adapters. Pass it to [`tensorjack::register`] where linking does not register it.
 pub fn provider() -> &'static dyn Provider {
@@ -37,167 +39,37 @@ impl Provider for Wgpu {
         200
     }
 
+    #[cfg(not(target_family = "wasm"))]
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(adapters::found()?
-            .adapters
-            .iter()
-            .enumerate()
-            .map(adapters::describe)
-            .collect())
+        let adapters = adapters::found()?.adapters.iter();
+        Ok(adapters.enumerate().map(open::describe).collect())
     }
 
+    #[cfg(not(target_family = "wasm"))]
     fn open(&self, index: usize) -> Result<Arc<dyn Backend>> {
-        let found = adapters::found()?;
-        let adapter = found.adapters.get(index).ok_or_else(|| {
-            CoreError::device_not_available(format!(
-                "wgpu:{index}: there are {} adapters",
-                found.adapters.len()
-            ))
+        let adapters::Found { instance, adapters } = adapters::found()?;
+        let adapter = adapters.get(index).ok_or_else(|| {
+            let message = format!("wgpu:{index}: there are {} adapters", adapters.len());
+            tensorjack::CoreError::device_not_available(message)
         })?;
-        open(
-            &found.instance,
-            adapter,
-            adapter.limits(),
-            adapters::describe((index, adapter)),
-        )
-    }
-}
-
-fn open(
-    instance: &wgpu::Instance,
-    adapter: &wgpu::Adapter,
-    limits: wgpu::Limits,
-    info: DeviceInfo,
-) -> Result<Arc<dyn Backend>> {
-    let descriptor = wgpu::DeviceDescriptor {
-        // CubeCL takes its features from the adapter, so the device must have those it may use.
-        required_features: adapter.features() & adapters::USED_FEATURES,
-        required_limits: limits,
-        memory_hints: wgpu::MemoryHints::MemoryUsage,
-        ..Default::default()
-    };
-    let (device, queue) =
-        cubecl::future::block_on(adapter.request_device(&descriptor)).map_err(|error| {
-            CoreError::device_not_available(format!(
-                "{info} ({}) did not open: {error}",
-                info.description()
-            ))
-            .with_source(error)
-        })?;
-
-    let (instance, backend) = (instance.clone(), adapter.get_info().backend);
-    let setup = WgpuSetup {
-        instance,
-        adapter: adapter.clone(),
-        device: device.clone(),
-        queue,
-        backend,
-    };
-    let options = RuntimeOptions {
-        tasks_max: LAUNCHES_IN_BATCH,
-        memory_config: Default::default(),
-    };
-    let builder = GpuBuilder::new(
-        WgpuRuntime::client(&cubecl_wgpu::init_device(setup, options)),
-        info,
-    );
-    // wgpu's own handler panics, on a thread where CubeCL would discard the panic.
-    let (errors, losses) = (builder.faults(), builder.faults());
-    device.on_uncaptured_error(Arc::new(move |error| {
-        errors.record(one_line(&error.to_string()))
-    }));
-    device.set_device_lost_callback(move |_, reason| losses.record(reason));
-    let about = adapter.get_info();
-    let identity = format!(
-        "wgpu {} {:?} {:x} {} {}",
-        about.name, about.backend, about.device, about.driver, about.driver_info
-    );
-    builder.with_cache_folder(cache_folder(&identity)).build()
-}
-
-/// CubeCL stalls at a batch's 64th launch, to wait for the parameters it has written.
-const LAUNCHES_IN_BATCH: usize = 32;
-
-fn one_line(message: &str) -> String {
-    message.split_whitespace().collect::<Vec<_>>().join(" ")
-}
-
-#[cfg(test)]
-mod tests {
-    use tensorjack::{DType, Device, Tensor};
-
-    use super::{adapters, open};
-
-    fn limited(change: impl FnOnce(&mut wgpu::Limits)) -> Option<Device> {
-        let found = adapters::found().ok()?;
-        let adapter = &found.adapters[0];
-        let (mut limits, info) = (adapter.limits(), adapters::describe((0, adapter)));
-        change(&mut limits);
-        Some(Device::new(
-            open(&found.instance, adapter, limits, info).unwrap(),
-        ))
+        let info = open::describe((index, adapter));
+        let builder = open::builder(instance, adapter, adapter.limits(), info);
+        tensorjack_cubecl::cubecl::future::block_on(builder)?.build()
     }
 
-    /// Metal has 31 slots, of which the parameters take one and wgpu's table of lengths another.
-    /// WebGPU promises only 8.
-    #[test]
-    fn a_kernel_leaves_two_of_the_devices_bindings_free() {
-        for bindings in [8, 31] {
-            let Some(device) = limited(|limits| {
-                limits.max_storage_buffers_per_shader_stage = bindings;
-            }) else {
-                return;
-            };
-            let launches = |count: u32, first: &dyn Fn(Tensor) -> Tensor| {
-                let term = |i| Tensor::from_vec(vec![i as f32], [1, 1], &device).unwrap();
-                let before = device.counters().launches;
-                let sum = (2..=count).fold(first(term(1)), |sum, i| sum.add(&term(i)).unwrap());
-                assert_eq!(sum.item::<f32>().unwrap(), (count * (count + 1) / 2) as f32);
-                device.counters().launches - before
-            };
-            let (same, squared) = (|x| x, |x: Tensor| x.matmul(&x).unwrap());
-            assert_eq!(
-                [3, 2].map(|spare| launches(bindings - spare, &same)),
-                [1, 2]
-            );
-            assert_eq!(
-                [4, 3].map(|spare| launches(bindings - spare, &squared)),
-                [1, 2]
-            );
-        }
+    #[cfg(target_family = "wasm")]
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        Ok(vec![browser::opened()?.info()])
     }
 
-    #[test]
-    fn memory_that_the_driver_refuses_is_an_error_and_the_device_lives_on() {
-        // CubeCL does not know of this limit, so wgpu refuses as it would on a full device.
-        let bindings = 128 << 20;
-        let Some(device) = limited(|limits| {
-            limits.max_buffer_size = bindings / 2;
-            limits.max_storage_buffer_binding_size = bindings;
-        }) else {
-            return;
-        };
-        let kept = Tensor::from_vec(vec![1.0f32, 2.0], [2], &device).unwrap();
+    #[cfg(target_family = "wasm")]
+    fn open(&self, _: usize) -> Result<Arc<dyn Backend>> {
+        browser::opened()
+    }
 
-        let count = 20 << 20;
-        for _ in 0..2 {
-            let computed =
-                Tensor::ones([count], DType::F32, &device).and_then(|ones| ones.cumsum(0));
-            for result in [
-                computed,
-                Tensor::from_vec(vec![1.0f32; count], [count], &device),
-            ] {
-                let error = result.unwrap_err().to_string();
-                assert!(
-                    error.contains("out of memory") && error.contains(&(4 * count).to_string()),
-                    "{error}"
-                );
-            }
-            assert_eq!(kept.mul(2).unwrap().to_vec::<f32>().unwrap(), [2.0, 4.0]);
-        }
-        // The page that CubeCL would put this in is over the limit.
-        Tensor::from_vec(vec![1.0f32; count / 2], [count / 2], &device).unwrap();
-        device.synchronize().unwrap();
+    #[cfg(target_family = "wasm")]
+    fn prepare(&self) -> tensorjack::backend::Pending<'_, ()> {
+        Box::pin(browser::prepare())
     }
 }
 

@@ -8,13 +8,15 @@ use tensorjack::{Device, DeviceConfig};
 use tensorjack_cpu as _;
 #[cfg(all(feature = "cuda", any(target_os = "linux", target_os = "windows")))]
 use tensorjack_cuda as _;
+#[cfg(all(feature = "rocm", any(target_os = "linux", target_os = "windows")))]
+use tensorjack_rocm as _;
 #[cfg(feature = "wgpu")]
 use tensorjack_wgpu as _;
 
 /// The `--backend` flag. Add it to a command with `#[command(flatten)]`.
 #[derive(clap::Args)]
 pub struct BackendArg {
-    /// Where to compute: auto, cpu, wgpu, cuda or NAME:INDEX [default: auto]
+    /// Where to compute: auto, cpu, wgpu, cuda, rocm or NAME:INDEX [default: auto]
     #[arg(long = "backend", value_name = "BACKEND")]
     pub name: Option<String>,
 }

@@ -1,15 +1,22 @@
-//! The host's memory. A system may grant more than it has, and end the process that uses it.
+//! The host's threads and memory. A system may grant more than it has, and end the process that uses it.
 
-use memmap2::MmapMut;
 use sysinfo::System;
 use tensorjack::{CoreError, Result};
 
+pub(crate) const HAS_THREADS: bool = cfg!(not(target_family = "wasm"));
 /// Less than this is taken for granted.
 pub(crate) const LARGE_BYTES: usize = 1 << 28;
 
 /// Fails as out of memory unless the host has room for `bytes`, and as much again for a backend's
 /// staging or scratch.
 pub(crate) fn check_room(bytes: usize) -> Result<()> {
+    if cfg!(target_family = "wasm") && bytes >= LARGE_BYTES {
+        let message = format!(
+            "a tensor of {} MiB is too large to be safe in WebAssembly",
+            bytes >> 20
+        );
+        return Err(CoreError::oom(message));
+    }
     if bytes < LARGE_BYTES || !sysinfo::IS_SUPPORTED_SYSTEM {
         return Ok(());
     }
@@ -31,13 +38,19 @@ pub(crate) fn check_room(bytes: usize) -> Result<()> {
 }
 
 /// Zeros for a large input, which cost nothing until they are written.
-pub(crate) fn zeros(bytes: usize) -> Result<MmapMut> {
+#[cfg(not(target_family = "wasm"))]
+pub(crate) fn zeros(bytes: usize) -> Result<memmap2::MmapMut> {
     check_room(bytes)?;
-    let memory = MmapMut::map_anon(bytes).map_err(|error| {
+    let memory = memmap2::MmapMut::map_anon(bytes).map_err(|error| {
         CoreError::oom(format!("the host refused {bytes} bytes")).with_source(error)
     })?;
     // Faulting small pages in takes longer than the case does. It is only advice.
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
     Ok(memory)
+}
+
+#[cfg(target_family = "wasm")]
+pub(crate) fn zeros(bytes: usize) -> Result<Vec<u8>> {
+    check_room(bytes).map(|()| vec![0; bytes])
 }

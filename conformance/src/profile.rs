@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 use tensorjack::backend::KernelVariant;
 use tensorjack::intercept::{Call, Interceptor};
 use tensorjack::{Result, Tensor};
+use web_time::Instant;
 
 use crate::shadow::reaches_backend;
 

@@ -1,11 +1,12 @@
 //! Timing single ops.
 
 use std::num::NonZeroUsize;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use tensorjack::op::{BackwardOp, Window};
 use tensorjack::{AttentionOptions, ConvOptions, DType, Device, Result, Tensor};
+use web_time::Instant;
 
 const SAMPLES: usize = 7;
 const SAMPLE_TIME: Duration = Duration::from_millis(15);

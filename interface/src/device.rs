@@ -102,6 +102,12 @@ impl Device {
         self.shared.backend.synchronize()
     }
 
+    /// [`synchronize`](Self::synchronize), for where a thread cannot wait, as in a browser.
+    pub async fn synchronize_async(&self) -> Result<()> {
+        self.shared.meter.count_sync();
+        self.shared.backend.synchronize_async().await
+    }
+
     /// The counts of memory, launches, transfers and syncs, and the kernel variants that ran.
     pub fn counters(&self) -> Counters {
         let variants = self.shared.backend.variants();

@@ -60,7 +60,9 @@ pub use op::transformer::AttentionOptions;
 pub use op::vision::{ConvOptions, Pool1dOptions, PoolOptions};
 pub use quant::{Dequantize, Quantize};
 pub use scalar::Scalar;
-pub use select::{BackendStatus, DeviceConfig, backends, get_device, register, warn_if_cpu};
+pub use select::{
+    BackendStatus, DeviceConfig, backends, get_device, get_device_async, register, warn_if_cpu,
+};
 pub use shape::{Dim, MAX_ELEMENTS, MAX_RANK, Spec};
 pub use tensor::{Argument, LossReduction, PadMode, Tensor};
 

@@ -8,14 +8,23 @@ use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use cubecl::future::block_on;
 use cubecl::server::Handle;
 use tensorjack::{CoreError, DType, Result};
 
-use super::{Arguments, Gpu, Memory, lock};
+use super::{Arguments, CAN_BLOCK, Gpu, Memory, lock};
 
-const SLOTS: usize = 1024;
+/// Running out makes a launch wait, which a browser cannot.
+const SLOTS: usize = if CAN_BLOCK { 1 << 10 } else { 1 << 16 };
 /// Bytes in one read. For a larger one, CubeCL would keep a staging buffer as large.
 const MOST_READ: usize = 32 << 20;
+
+/// How a call waits for the device. One that blocks gives a future that is ready at once.
+#[derive(Clone, Copy)]
+pub(crate) enum Waiting {
+    Blocks,
+    Yields,
+}
 
 thread_local! {
     /// Identifies a thread, and tells whether it still runs.
@@ -102,7 +111,7 @@ struct Ledger {
 impl Default for Ledger {
     fn default() -> Self {
         Self {
-            free_slots: (0..SLOTS).collect(),
+            free_slots: (0..SLOTS).rev().collect(),
             last_ticket: 0,
             open: Vec::new(),
             failed: Vec::new(),
@@ -135,7 +144,7 @@ impl Gpu {
                 break (slot, ledger.last_ticket);
             }
             drop(ledger);
-            self.read_and_settle(None)?;
+            block_on(self.read_and_settle(None, Waiting::Blocks))?;
         };
         let (failed, reported) = Default::default();
         let check = Arc::new(Check {
@@ -157,19 +166,23 @@ impl Gpu {
     }
 
     /// Reads `data` and, in the same transfer, the outcome of every open check.
-    fn read_and_settle(&self, data: Option<Handle>) -> Result<Option<cubecl::bytes::Bytes>> {
+    async fn read_and_settle(
+        &self,
+        data: Option<Handle>,
+        waiting: Waiting,
+    ) -> Result<Option<cubecl::bytes::Bytes>> {
         let open = lock(&self.checks.ledger).open.clone();
-        let flags = self
-            .checks
-            .flags
-            .get()
-            .filter(|_| !open.is_empty())
-            .map(|flags| flags.handle());
+        let slots = open.iter().map(|check| check.slot + 1).max();
+        let flags = self.checks.flags.get().zip(slots);
+        let flags = flags.map(|(flags, slots)| flags.part(0, 4 * slots));
         let handles: Vec<_> = data.into_iter().chain(flags).collect();
         if handles.is_empty() {
             return Ok(None);
         }
-        let mut read = self.client.read(handles)?;
+        let mut read = match waiting {
+            Waiting::Blocks => self.client.read(handles)?,
+            Waiting::Yields => self.client.read_async(handles).await?,
+        };
         if let Some(flags) = read.pop_if(|_| !open.is_empty()) {
             let mut ledger = lock(&self.checks.ledger);
             for check in open {
@@ -193,13 +206,25 @@ impl Gpu {
         bytes: usize,
         checks: &PendingChecks,
     ) -> Result<Vec<u8>> {
+        block_on(self.download_by(memory, bytes, checks, Waiting::Blocks))
+    }
+
+    pub(crate) async fn download_by(
+        &self,
+        memory: &Memory,
+        bytes: usize,
+        checks: &PendingChecks,
+        waiting: Waiting,
+    ) -> Result<Vec<u8>> {
         let mut data = Vec::new();
         data.try_reserve_exact(bytes).map_err(|error| {
             CoreError::oom(format!("cannot allocate {bytes} bytes on the host")).with_source(error)
         })?;
         for start in (0..bytes).step_by(MOST_READ) {
             let len = MOST_READ.min(bytes - start);
-            let piece = self.read_and_settle(Some(memory.part(start, len)))?;
+            let piece = self
+                .read_and_settle(Some(memory.part(start, len)), waiting)
+                .await?;
             let piece = piece.as_ref().and_then(|piece| piece.get(..len));
             data.extend_from_slice(
                 piece.ok_or_else(|| CoreError::kernel("the device returned too few bytes"))?,
@@ -216,10 +241,13 @@ impl Gpu {
     ///
     /// One thread's mistake must not fail another's work, so a thread hears only of its own ops,
     /// and of values that a finished thread left behind.
-    pub(crate) fn wait(&self) -> Result<()> {
-        self.client.wait()?;
-        self.read_and_settle(None)?;
+    pub(crate) async fn wait(&self, waiting: Waiting) -> Result<()> {
         let me = this_thread();
+        match waiting {
+            Waiting::Blocks => self.client.wait()?,
+            Waiting::Yields => self.client.wait_async().await?,
+        }
+        self.read_and_settle(None, waiting).await?;
         let mut ledger = lock(&self.checks.ledger);
         let is_abandoned = |check: &Arc<Check>| check.launcher.strong_count() == 0;
         ledger.failed.retain(|check| {

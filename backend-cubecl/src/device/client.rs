@@ -6,9 +6,12 @@
 //! A flush, a read and a wait each report a kept error only once, so none of them may drop one.
 
 use std::any::Any;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Poll;
 
 use cubecl::bytes::Bytes;
 use cubecl::future::block_on;
@@ -16,6 +19,7 @@ use cubecl::prelude::{ComputeClient, CubeCount, KernelTask, Runtime};
 use cubecl::server::{Handle, KernelArguments, ServerError};
 use cubecl::stream_id::StreamId;
 use cubecl::{MemoryAllocationMode, MemoryUsage};
+use tensorjack::backend::Pending;
 use tensorjack::{CoreError, Result};
 
 use super::launch::Task;
@@ -27,6 +31,9 @@ const MOST_UNFLUSHED: usize = 64 << 20;
 const SMALLEST_UNPAGED: usize = 4 << 20;
 /// CubeCL keeps freed memory until it is told not to. It may keep this much, or as much as is in use.
 const SPARE_ALLOWANCE: usize = 256 << 20;
+
+/// A browser's thread must return to its event loop before any result can arrive.
+pub(crate) const CAN_BLOCK: bool = cfg!(not(target_family = "wasm"));
 
 /// Where a driver's error callback leaves what it is told, for the backend to report.
 #[derive(Debug, Clone, Default)]
@@ -59,6 +66,8 @@ pub(crate) trait Client: Send + Sync {
     fn launch_again(&self, dispatch: Dispatch);
     fn read(&self, handles: Vec<Handle>) -> Result<Vec<Bytes>>;
     fn wait(&self) -> Result<()>;
+    fn read_async(&self, handles: Vec<Handle>) -> Pending<'_, Result<Vec<Bytes>>>;
+    fn wait_async(&self) -> Pending<'_, Result<()>>;
     /// Gives unused memory back to the driver.
     fn trim(&self);
 }
@@ -134,7 +143,10 @@ impl<R: Runtime> Guarded<R> {
         // CubeCL keeps a page that the driver refused, and would hand it out again.
         let health = contained(|| {
             self.client.memory_cleanup();
-            block_on(self.client.sync())
+            match CAN_BLOCK {
+                true => block_on(self.client.sync()),
+                false => self.client.flush(),
+            }
         });
         self.faults.take();
         Err(health.map_or_else(|cause| self.lose(cause), |()| to_error(cause)))
@@ -150,8 +162,36 @@ impl<R: Runtime> Guarded<R> {
     }
 
     fn finish<T>(&self, call: impl FnOnce() -> Result<T, ServerError>) -> Result<T> {
+        if !CAN_BLOCK {
+            return Err(CoreError::not_implemented(
+                "waiting for a GPU in a browser; await `to_vec_async`, `to_bytes_async` or `synchronize_async`",
+            ));
+        }
         let _finishing = lock(&self.finishing);
         let value = contained(call).map_err(|cause| self.lose(cause))?;
+        self.vouch_for(value)
+    }
+
+    /// No lock can be held while a future waits, so a flush takes the kept errors first.
+    async fn finish_async<T, F>(&self, call: impl FnOnce() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, ServerError>>,
+    {
+        let mut work = pin!({
+            let _finishing = lock(&self.finishing);
+            self.settle()?;
+            contained(|| Ok(call())).map_err(|cause| self.lose(cause))?
+        });
+        let outcome = poll_fn(
+            |context| match contained(|| Ok(work.as_mut().poll(context))) {
+                Ok(progress) => progress.map_err(|error| describe(&error)),
+                Err(panic) => Poll::Ready(Err(panic)),
+            },
+        );
+        self.vouch_for(outcome.await.map_err(|cause| self.lose(cause))?)
+    }
+
+    fn vouch_for<T>(&self, value: T) -> Result<T> {
         if self.lost.get().is_some() || lock(&self.faults.0).is_some() {
             self.held(|| Ok(()))?;
         }
@@ -248,6 +288,14 @@ impl<R: Runtime> Client for Guarded<R> {
 
     fn wait(&self) -> Result<()> {
         self.finish(|| block_on(self.client.sync()))
+    }
+
+    fn read_async(&self, handles: Vec<Handle>) -> Pending<'_, Result<Vec<Bytes>>> {
+        Box::pin(self.finish_async(|| self.client.read_async(handles)))
+    }
+
+    fn wait_async(&self) -> Pending<'_, Result<()>> {
+        Box::pin(self.finish_async(|| self.client.sync()))
     }
 
     fn trim(&self) {

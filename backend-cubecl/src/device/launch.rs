@@ -5,7 +5,6 @@ use std::fmt::Debug;
 use std::hash::Hash;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use cubecl::hash::StableHasher;
 use cubecl::ir::{ElemType, StorageType};
@@ -15,6 +14,7 @@ use cubecl::prelude::{
 use cubecl::server::{KernelArguments, MetadataBindingInfo};
 use tensorjack::backend::KernelVariant;
 use tensorjack::{CoreError, Result};
+use web_time::Instant;
 
 use super::client::{Dispatch, panic_message};
 use super::usage::lasting;

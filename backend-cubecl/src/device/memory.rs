@@ -59,6 +59,8 @@ pub(crate) struct Memory {
     handle: Handle,
     bytes: usize,
     pool: Option<Arc<Pool>>,
+    /// Set if the memory is another library's.
+    lender: Option<Box<dyn Send + Sync>>,
     _counted: Reservation,
 }
 
@@ -77,6 +79,10 @@ impl Memory {
 
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.lender.is_none()
     }
 }
 
@@ -146,6 +152,7 @@ impl Gpu {
             handle,
             bytes,
             pool: Some(self.pool.clone()),
+            lender: None,
             _counted: counted,
         };
         Ok(Array {
@@ -170,6 +177,7 @@ impl Gpu {
             handle,
             bytes: bytes.len(),
             pool: None,
+            lender: None,
             _counted: counted,
         };
         Ok(Array {
@@ -177,6 +185,21 @@ impl Gpu {
             layout: Layout::dense(&[count]),
             dtype,
         })
+    }
+
+    pub(crate) fn borrowed(
+        &self,
+        handle: Handle,
+        bytes: usize,
+        lender: impl Send + Sync + 'static,
+    ) -> Result<Arc<Memory>> {
+        Ok(Arc::new(Memory {
+            handle,
+            bytes,
+            pool: None,
+            lender: Some(Box::new(lender)),
+            _counted: self.meter.reserve(bytes)?,
+        }))
     }
 
     fn freeing_if_needed(&self, allocate: impl Fn() -> Result<Handle>) -> Result<Handle> {

@@ -18,9 +18,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use cache::cache_folder;
-pub(crate) use checks::{Checks, IndexFlag, PendingChecks};
+pub(crate) use checks::{Checks, IndexFlag, PendingChecks, Waiting};
 pub use client::Faults;
-pub(crate) use client::{Client, Guarded};
+pub(crate) use client::{CAN_BLOCK, Client, Guarded};
 use cubecl::ir::DeviceProperties;
 pub(crate) use launch::{Arguments, Kernel, Kernels};
 pub(crate) use memory::{Array, MAX_ELEMENTS, Memory, Pool, check_countable};

@@ -6,7 +6,7 @@
 use tensorjack::op::BinaryOp::{Maximum, Mul, Sub};
 use tensorjack::{CoreError, DType, Result};
 
-use super::{Gpu, PendingChecks};
+use super::{Gpu, PendingChecks, Waiting};
 use crate::fusion::{self, Function};
 
 const NAN: f32 = f32::NAN;
@@ -25,16 +25,13 @@ const CASES: [[f32; 3]; 8] = [
 
 impl Gpu {
     /// Compiles one small kernel, runs it, and checks its results.
-    pub(crate) fn self_test(&self) -> Result<()> {
+    pub(crate) async fn self_test(&self, waiting: Waiting) -> Result<()> {
         let gpu = self.uncounted();
         let column = |i| gpu.upload(bytemuck::cast_slice(&CASES.map(|case| case[i])), DType::F32);
         let functions = [Mul, Sub, Maximum].map(|op| Function::Binary(op, DType::F32));
         let result = fusion::chain(&gpu, &column(0)?, &column(1)?, functions)?.memory;
-        let bytes = gpu.download(
-            &result,
-            size_of::<f32>() * CASES.len(),
-            &PendingChecks::default(),
-        )?;
+        let (bytes, checks) = (size_of::<f32>() * CASES.len(), PendingChecks::default());
+        let bytes = gpu.download_by(&result, bytes, &checks, waiting).await?;
         judge(bytemuck::pod_read_unaligned(&bytes))
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use cubecl::hash::StableHasher;
 use tensorjack::{DType, Result};
 
-use super::{Array, Gpu, Kernel, lock};
+use super::{Array, CAN_BLOCK, Gpu, Kernel, lock};
 use crate::ir::record;
 
 /// Launches are repeated for this long, so that waiting for them counts for little.
@@ -44,7 +44,7 @@ impl Gpu {
         results: (usize, DType),
         launch: impl Fn(&Gpu, usize, &Array) -> Result<()>,
     ) -> usize {
-        if kernels.len() == 1 {
+        if kernels.len() == 1 || !CAN_BLOCK {
             return 0;
         }
         let key = self.choices.hasher.hash_one((kernels, bucket));

@@ -11,7 +11,7 @@ use cubecl::ir::{DeviceProperties, ElemType, FloatKind, UIntKind};
 use tensorjack::Result;
 use tensorjack::backend::{DeviceKind, Meter};
 
-use super::Gpu;
+use super::{CAN_BLOCK, Gpu};
 use crate::ir::{Cores, FRAGMENT, PLANE};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -125,6 +125,8 @@ impl Variants {
             has_64_bit_integers: device.supports_type(UIntKind::U64),
             plane_size: hardware.plane_size_min,
             variants: Variant::ALL.map(|variant| match variant {
+                // A trial has to wait for its results.
+                _ if !CAN_BLOCK => false,
                 Variant::Planes => has_planes,
                 Variant::NarrowTypes => narrow.into_iter().all(|ty| device.supports_type(ty)),
                 Variant::MathLibrary => math_library,

@@ -223,7 +223,9 @@ pub(crate) fn unshared(operand: &mut Operand) -> Option<Arc<Memory>> {
         .reusable::<Arc<Node>>()
         .filter(|node| Arc::strong_count(node) == 1)?;
     match &*lock(&node.state) {
-        State::Stored(memory) if Arc::strong_count(memory) == 1 => Some(memory.clone()),
+        State::Stored(memory) if Arc::strong_count(memory) == 1 && memory.is_writable() => {
+            Some(memory.clone())
+        }
         _ => None,
     }
 }

@@ -23,6 +23,8 @@ struct EmulatorMatrix {
 
 extern "C" {
 extern uint3 blockIdx, blockDim, gridDim;
+// The width of a warp or a wavefront.
+extern unsigned emulator_lanes;
 extern EmulatorRegion emulator_regions[];
 
 // Gives `address` back, or ends the launch.

@@ -15,7 +15,7 @@ use crate::{backend, destination, output};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The device to check: auto, cpu, wgpu, cuda or NAME:INDEX [default: every device found]
+    /// The device to check: auto, cpu, wgpu, cuda, rocm or NAME:INDEX [default: every device found]
     #[arg(long, value_name = "BACKEND")]
     backend: Option<String>,
     /// Run only the cases whose names contain this, such as /matmul/ or /bf16/offset/

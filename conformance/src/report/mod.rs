@@ -120,6 +120,11 @@ impl Report {
         })
     }
 
+    /// The page that [`save_html`](Self::save_html) writes.
+    pub fn to_html(reports: &[Self]) -> String {
+        html::Page(reports).to_string()
+    }
+
     /// Writes JUnit XML, with a test suite for each device.
     pub fn save_junit(reports: &[Self], path: impl AsRef<Path>) -> Result<(), Error> {
         write_atomically(path.as_ref(), |file| {

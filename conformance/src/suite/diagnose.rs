@@ -5,7 +5,9 @@ use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use web_time::Instant;
 
 use super::judge::{self, Fault, judge, with_answers};
 use super::plan::Plan;

@@ -22,9 +22,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tensorjack::{DType, Device};
+use web_time::Instant;
 
 use self::diagnose::{FreshReplay, diagnose};
 use self::judge::Prepared;
@@ -32,9 +33,9 @@ use self::known::KnownFailures;
 pub(crate) use self::layout::Layout;
 use self::plan::{Kind, Plan};
 use self::probe::Probe;
-use crate::Error;
 use crate::case::run::attempt;
 use crate::report::{Failure, Record, Report, Verdict};
+use crate::{Error, host};
 
 const CASES_AHEAD: usize = 32;
 /// More than the cases that end in an error.
@@ -159,17 +160,15 @@ impl Suite {
     pub fn run_with_progress(&self, device: &Device, starting: &mut dyn FnMut(&str)) -> Report {
         let (probe, mut plans, mut records) = (Probe::new(device), Vec::new(), Vec::new());
         let stopped = &AtomicBool::new(false);
-        thread::scope(|scope| {
-            // Values and answers take as long as the device does, so they are made ahead of it.
-            let (sender, ahead) = mpsc::sync_channel(CASES_AHEAD);
-            scope.spawn(move || {
-                self.plans(stopped).try_for_each(|plan| {
-                    let case = plan.script(device).map(|case| Prepared::new(case, device));
-                    sender.send((plan, case)).ok()
-                })
-            });
+        let prepared = || {
+            self.plans(stopped).map(|plan| {
+                let case = plan.script(device).map(|case| Prepared::new(case, device));
+                (plan, case)
+            })
+        };
+        let mut run = |cases: &mut dyn Iterator<Item = (Plan, Option<Prepared>)>| {
             let mut start = Instant::now();
-            for (plan, case) in ahead {
+            for (plan, case) in cases {
                 starting(&plan.name);
                 let mut record = self.record(&plan, case, &probe);
                 record.time = std::mem::replace(&mut start, Instant::now()).elapsed();
@@ -182,7 +181,17 @@ impl Suite {
                     break;
                 }
             }
-        });
+        };
+        if host::HAS_THREADS {
+            thread::scope(|scope| {
+                // Values and answers take as long as the device does, so they are made ahead of it.
+                let (sender, ahead) = mpsc::sync_channel(CASES_AHEAD);
+                scope.spawn(move || prepared().try_for_each(|case| sender.send(case).ok()));
+                run(&mut ahead.into_iter());
+            });
+        } else {
+            run(&mut prepared());
+        }
         if records.iter().any(|record| record.faulted) {
             let _alone = QUIET.write().unwrap_or_else(PoisonError::into_inner);
             diagnose(&plans, &mut records, &probe, self.fresh_replay.as_ref());

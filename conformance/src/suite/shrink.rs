@@ -1,9 +1,9 @@
 //! Making a failing case as small and plain as it can be while it still fails.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
 use tensorjack::Layout;
+use web_time::Instant;
 
 use super::judge::{Fault, FaultKind, judge};
 use super::probe::Probe;

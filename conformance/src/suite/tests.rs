@@ -1,5 +1,5 @@
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -7,6 +7,7 @@ use serde_json::json;
 use tensorjack::quant::QuantFormat;
 use tensorjack::{CoreError, DType, Tensor};
 use tensorjack_autodiff::GradientCheck;
+use web_time::Instant;
 
 use super::{Layout, Suite, catalog};
 use crate::case::Script;

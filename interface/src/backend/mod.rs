@@ -6,12 +6,14 @@
 mod buffer;
 mod info;
 mod link;
+mod loan;
 mod meter;
 mod variant;
 
 pub use buffer::{Buffer, Operand};
 pub use info::{DeviceInfo, DeviceKind};
 pub use link::{Collective, Interconnect, Link};
+pub use loan::{AddressSpace, Loan};
 pub use meter::{Counters, Meter, Reservation};
 pub use variant::KernelVariant;
 
@@ -19,9 +21,13 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::any::Any;
+use core::pin::Pin;
 
 use crate::op::{Op, Primitive};
 use crate::{CoreError, DType, HostBytes, Result, Spec};
+
+/// What an asynchronous method gives.
+pub type Pending<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// One open device.
 ///
@@ -133,6 +139,29 @@ pub trait Backend: Any + Send + Sync {
     fn interconnect(&self) -> Option<Result<Box<dyn Interconnect>>> {
         None
     }
+
+    /// [`download`](Self::download), without blocking. Needed only where a thread cannot block.
+    fn download_async<'a>(&'a self, operand: &'a Operand) -> Pending<'a, Result<Vec<u8>>> {
+        Box::pin(async move { self.download(operand) })
+    }
+
+    /// [`synchronize`](Self::synchronize), without blocking.
+    fn synchronize_async(&self) -> Pending<'_, Result<()>> {
+        Box::pin(async move { self.synchronize() })
+    }
+
+    /// The memory of an operand's whole buffer, once it is written, if other programs can address it.
+    fn lend(&self, operand: &Operand) -> Option<Result<Loan>> {
+        let _ = operand;
+        None
+    }
+
+    /// A buffer on another's memory, which you must never write to, and the position in the buffer
+    /// of the loan's first element. The loan is not empty, and is aligned for `dtype`.
+    fn adopt(&self, loan: Loan, dtype: DType) -> Option<Result<(Buffer, usize)>> {
+        let _ = (loan, dtype);
+        None
+    }
 }
 
 /// A backend's answer to "do you take this call?".
@@ -153,7 +182,7 @@ pub trait Provider: Sync {
     /// The name that selects it, in lower case and with no `:`, such as `"cuda"`.
     fn name(&self) -> &str;
 
-    /// Higher is tried first. CUDA has 300, wgpu 200 and the CPU 100.
+    /// Higher is tried first. CUDA has 300, ROCm 250, wgpu 200 and the CPU 100.
     fn priority(&self) -> u32;
 
     /// Lists the devices, best first, each with its position as its index. With none, the error
@@ -162,6 +191,12 @@ pub trait Provider: Sync {
 
     /// Opens a listed device. Called again for an index only if it failed.
     fn open(&self, index: usize) -> Result<Arc<dyn Backend>>;
+
+    /// Does whatever `devices` and `open` would have to wait for, where a thread cannot block. They
+    /// report its failure. [`get_device_async`](crate::get_device_async) awaits it each time.
+    fn prepare(&self) -> Pending<'_, ()> {
+        Box::pin(async {})
+    }
 }
 
 /// Registers a [`Provider`], given as a constant expression, in every program that links the crate.

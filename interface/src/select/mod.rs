@@ -35,6 +35,14 @@ pub fn get_device(config: &DeviceConfig) -> Result<Device> {
     Ok(device)
 }
 
+/// [`get_device`], for where a thread cannot wait. In a browser, only this finds WebGPU.
+pub async fn get_device_async(config: &DeviceConfig) -> Result<Device> {
+    for provider in REGISTRY.candidates(config) {
+        provider.prepare().await;
+    }
+    get_device(config)
+}
+
 /// Warns, on behalf of `crate_name`, if `device` is the CPU. A process warns about that once.
 pub fn warn_if_cpu(device: &Device, crate_name: &str) {
     if device.is_cpu() {

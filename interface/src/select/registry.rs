@@ -17,8 +17,12 @@ use crate::__private::Linked;
 use crate::backend::{DeviceInfo, DeviceKind, Provider};
 use crate::{CoreError, Device, Result, ValidatableConfig};
 
-const HOW_TO_LINK: &str = "depend on a backend crate and name it, as in `use tensorjack_cpu as _;`, \
-    because the linker drops a crate that no code names";
+const HOW_TO_LINK: &str = if cfg!(target_family = "wasm") {
+    "in WebAssembly, register one by hand, as in `tensorjack::register(tensorjack_cpu::provider())`"
+} else {
+    "depend on a backend crate and name it, as in `use tensorjack_cpu as _;`, \
+    because the linker drops a crate that no code names"
+};
 
 /// A registered backend, and what probing it found.
 #[derive(Debug, Clone)]
@@ -90,6 +94,14 @@ impl Registry {
         let mut entries = self.with_entries(|entries| entries.clone());
         entries.sort_by_key(|entry| (core::cmp::Reverse(entry.provider.priority()), entry.name()));
         entries
+    }
+
+    /// The backends that `config` lets be chosen.
+    pub(super) fn candidates(&self, config: &DeviceConfig) -> Vec<&'static dyn Provider> {
+        let providers = self.ranked().into_iter().map(|entry| entry.provider);
+        let is_allowed =
+            |it: &&dyn Provider| config.backend_name().is_none_or(|name| name == it.name());
+        providers.filter(is_allowed).collect()
     }
 
     pub(super) fn add(&self, provider: &'static dyn Provider) -> Result<()> {

@@ -7,6 +7,7 @@ mod operators;
 mod print;
 mod rearrange;
 mod statistics;
+mod transfer;
 mod view;
 
 use alloc::sync::Arc;
@@ -23,9 +24,7 @@ use crate::error::require;
 use crate::intercept::Slots;
 use crate::op::{CustomCall, CustomOp, Op};
 use crate::shape::{checked_numel, resolve_dim};
-use crate::{
-    CoreError, DType, Device, Dim, Element, HostBytes, Layout, Result, Spec, dispatch, host,
-};
+use crate::{CoreError, DType, Device, Dim, Layout, Result, Spec, dispatch};
 
 /// An array of any rank on a [`Device`]. Cloning is cheap and shares the data.
 ///
@@ -103,119 +102,6 @@ impl Tensor {
     #[inline]
     pub fn layout(&self) -> &Layout {
         &self.operand.layout
-    }
-}
-
-/// Moving data between the host and a device.
-impl Tensor {
-    /// A tensor of `values`, in row-major order.
-    pub fn from_vec<T: Element>(
-        values: Vec<T>,
-        shape: impl AsRef<[usize]>,
-        device: &Device,
-    ) -> Result<Self> {
-        let (shape, count) = (shape.as_ref(), values.len());
-        require!(
-            checked_numel("from_vec", shape)? == count,
-            "from_vec",
-            "{count} values do not fill shape {shape:?}"
-        );
-        Self::upload(
-            "from_vec",
-            values.into(),
-            &Spec::new(shape, T::DTYPE),
-            device,
-        )
-    }
-
-    /// A tensor of little-endian elements, in row-major order. A bool is one byte, 0 or 1.
-    pub fn from_bytes(
-        bytes: impl Into<HostBytes>,
-        shape: impl AsRef<[usize]>,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let (op, bytes, shape) = ("from_bytes", bytes.into(), shape.as_ref());
-        let (needed, given) = (checked_numel(op, shape)? * dtype.size(), bytes.len());
-        require!(
-            needed == given,
-            op,
-            "shape {shape:?} of {dtype} takes {needed} bytes, got {given}"
-        );
-        require!(
-            dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1),
-            op,
-            "a bool must be 0 or 1"
-        );
-        Self::upload(op, bytes, &Spec::new(shape, dtype), device)
-    }
-
-    fn upload(op: &str, bytes: HostBytes, spec: &Spec, device: &Device) -> Result<Self> {
-        device.check_holds(op, spec.dtype(), bytes.len())?;
-        let buffer = if bytes.is_empty() {
-            Buffer::NONE
-        } else {
-            device.meter().count_upload(bytes.len());
-            device.backend().upload(bytes, spec.dtype())?
-        };
-        Ok(Self {
-            device: device.clone(),
-            ..Self::dense(buffer, spec, device)
-        })
-    }
-
-    /// The elements as little-endian bytes, in row-major order. Waits for the device.
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let expected = self.numel() * self.dtype().size();
-        if expected == 0 {
-            return Ok(Vec::new());
-        }
-        self.device.chain.allow_read(self)?;
-        let backend = self.device.backend();
-        let bytes = if self.layout().is_dense() {
-            backend.download(&self.operand)?
-        } else {
-            backend.download(&dispatch::dense_copy(&self.operand, &self.device)?)?
-        };
-        self.device.meter().count_download(bytes.len());
-        if bytes.len() != expected {
-            return Err(CoreError::kernel(alloc::format!(
-                "{} gave {} bytes for {self:?}",
-                self.device,
-                bytes.len()
-            )));
-        }
-        Ok(bytes)
-    }
-
-    /// The elements in row-major order. `T` must match the dtype. Waits for the device.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let (wanted, dtype) = (T::DTYPE, self.dtype());
-        require!(
-            wanted == dtype,
-            "to_vec",
-            "asked for {wanted} from a tensor of {dtype}; cast it first"
-        );
-        host::decode(&self.to_bytes()?)
-    }
-
-    /// The only element. `T` must match the dtype. Waits for the device.
-    pub fn item<T: Element>(&self) -> Result<T> {
-        require!(
-            self.numel() == 1,
-            "item",
-            "expected one element, got shape {:?}",
-            self.shape()
-        );
-        Ok(self.to_vec().map_err(|error| error.within("item"))?[0])
-    }
-
-    /// This tensor on `device`. The data goes through the host, unless the backend has a shorter way.
-    pub fn to_device(&self, device: &Device) -> Result<Self> {
-        if self.device == *device && device.chain.is_empty() {
-            return Ok(self.clone());
-        }
-        Ok(dispatch::run(&Op::ToDevice, device, &[self])?.into_first())
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub use safetensors::save_safetensors;
 pub(crate) use stored::{Encoding, Stored};
-use tensorjack::{Device, Result, Tensor};
+use tensorjack::{Device, HostBytes, Result, Tensor};
 pub(crate) use tensorjack_files::Region;
 use tensorjack_files::malformed;
 
@@ -50,6 +50,14 @@ impl Checkpoint {
     /// Only headers are read, and nothing in a pickle is executed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         open::open(path.as_ref())
+    }
+
+    /// Reads the contents of a safetensors or PyTorch file, for where there are no files. Errors call it `name`.
+    pub fn from_bytes(name: &str, bytes: impl Into<HostBytes>) -> Result<Self> {
+        open::read(
+            name.as_ref(),
+            &Region::in_memory(name.as_ref(), bytes.into())?,
+        )
     }
 
     pub(crate) fn new(path: &Path, tensors: BTreeMap<String, Stored>) -> Self {

@@ -37,11 +37,14 @@ fn open_named(path: &Path) -> Result<Checkpoint> {
 }
 
 fn open_file(path: &Path) -> Result<Checkpoint> {
-    let file = Region::open(path)?;
-    match pytorch::read(&file) {
+    read(path, &Region::open(path)?)
+}
+
+pub(super) fn read(path: &Path, file: &Region) -> Result<Checkpoint> {
+    match pytorch::read(file) {
         Some(Ok(tensors)) => Ok(Checkpoint::new(path, tensors)),
         Some(Err(problem)) => Err(malformed(path, problem)),
-        None => safetensors::read(path, &file),
+        None => safetensors::read(path, file),
     }
 }
 

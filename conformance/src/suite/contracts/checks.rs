@@ -36,6 +36,11 @@ impl Breach {
     }
 }
 
+pub(super) fn needs_threads() -> Result<(), Breach> {
+    let lacking = Breach::Unsupported("this platform has no threads");
+    crate::host::HAS_THREADS.then_some(()).ok_or(lacking)
+}
+
 /// The first case of each op, with values that `seed` decides.
 pub(super) fn every_op(seed: &str) -> Vec<Script> {
     let entries = catalog::families().into_iter().flat_map(|family| family.1);

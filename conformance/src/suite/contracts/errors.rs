@@ -5,7 +5,7 @@ use std::thread;
 
 use tensorjack::{CoreError, DType, Device, Result, Tensor};
 
-use super::checks::{Breach, KERNELS, every_op, expect, vector};
+use super::checks::{Breach, KERNELS, every_op, expect, needs_threads, vector};
 use super::queue::SlowWork;
 use crate::case::run::{Stop, attempt};
 
@@ -87,6 +87,7 @@ pub(super) fn usable_after_errors(device: &Device) -> Result<(), Breach> {
 
 pub(super) fn eight_threads_one_failing(device: &Device) -> Result<(), Breach> {
     const SIDE: usize = 96;
+    needs_threads()?;
     let shared = vector(SIDE * SIDE, |i| i % SIDE, device)?.reshape([SIDE, SIDE])?;
     let start = Barrier::new(8);
     let work = |thread: usize| {

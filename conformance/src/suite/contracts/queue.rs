@@ -1,11 +1,12 @@
 //! Work that is issued while a device is still busy, where an asynchronous backend has its races.
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tensorjack::{AttentionOptions, DType, Device, Result, Tensor};
+use web_time::Instant;
 
-use super::checks::{Breach, KERNELS, every_op, expect, expect_right, vector};
+use super::checks::{Breach, KERNELS, every_op, expect, expect_right, needs_threads, vector};
 use super::errors::{bad_lookup, expect_error, is_bad_index};
 use crate::array::Array;
 use crate::case::invariants::copy;
@@ -151,6 +152,7 @@ pub(super) fn frees_behind_slow_work(device: &Device) -> Result<(), Breach> {
 /// A wait that outlasts a driver's timeout must go on.
 pub(super) fn long_waits_end_with_the_work(device: &Device) -> Result<(), Breach> {
     const TIME: Duration = Duration::from_millis(2500);
+    needs_threads()?;
     let mut slow = SlowWork::new(device)?;
     let (table, start) = (vector(9, |i| i, device)?, Instant::now());
     let first = slow.one()?;
@@ -250,6 +252,7 @@ pub(super) fn ops_behind_slow_work(device: &Device) -> Result<(), Breach> {
 /// Threads run the same op at the same time, each on values of its own.
 pub(super) fn threads_run_every_op(device: &Device) -> Result<(), Breach> {
     const THREADS: usize = 4;
+    needs_threads()?;
     let turn = std::sync::Barrier::new(THREADS);
     let work = |thread: usize| {
         let mut outcome = Ok(());
@@ -300,6 +303,7 @@ pub(super) fn threads_keep_their_attributes(device: &Device) -> Result<(), Breac
         }),
         ("rms_norm", |x, n| x.rms_norm(None, n as f64)),
     ];
+    needs_threads()?;
     let x = &vector(8, |i| i + 1, device)?;
     for (op, launch) in launches {
         let alone = (0..THREADS).map(|n| launch(x, n)?.to_bytes());

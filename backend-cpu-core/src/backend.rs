@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use tensorjack::backend::{Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Support};
+use tensorjack::backend::{
+    AddressSpace, Backend, Buffer, DeviceInfo, DeviceKind, Loan, Meter, Operand, Support,
+};
 use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, DType, HostBytes, Result, Spec};
 
@@ -11,7 +13,7 @@ use crate::cpu::Cpu;
 use crate::input::Input;
 use crate::kernels::{copy, create, elementwise, index, order, product, reduce, scan};
 use crate::memory::out_of_memory;
-use crate::storage::{Data, Storage};
+use crate::storage::{Bytes, Data, Storage};
 
 impl Backend for Cpu {
     fn info(&self) -> DeviceInfo {
@@ -112,5 +114,43 @@ impl Backend for Cpu {
 
     fn meter(&self) -> Option<Arc<Meter>> {
         Some(self.meter.clone())
+    }
+
+    fn lend(&self, operand: &Operand) -> Option<Result<Loan>> {
+        let buffer = operand.buffer();
+        let lend = |storage: &Storage| {
+            // candle may write to its own at any time.
+            let Bytes::Plain(bytes) = storage.bytes() else {
+                let message = "this memory is candle's; copy the tensor with `from_candle`";
+                return Err(CoreError::invalid_argument("lend", message));
+            };
+            // SAFETY: the clone keeps the bytes alive, and nothing writes to a buffer that is shared.
+            Ok(unsafe {
+                Loan::new(
+                    AddressSpace::Host,
+                    bytes.as_ptr(),
+                    bytes.len(),
+                    buffer.clone(),
+                )
+            })
+        };
+        Some(buffer.get().and_then(lend))
+    }
+
+    fn adopt(&self, loan: Loan, dtype: DType) -> Option<Result<(Buffer, usize)>> {
+        struct OnHost(Loan);
+        impl AsRef<[u8]> for OnHost {
+            fn as_ref(&self) -> &[u8] {
+                // SAFETY: a loan in the host's space is readable and unchanged while it lives.
+                unsafe { std::slice::from_raw_parts(self.0.start(), self.0.bytes()) }
+            }
+        }
+        if loan.space() != AddressSpace::Host {
+            let message = format!("the CPU cannot read {loan:?}");
+            return Some(Err(CoreError::invalid_argument("from_loan", message)));
+        }
+        let whole = loan.bytes() / dtype.size() * dtype.size();
+        let bytes = HostBytes::new(OnHost(loan)).slice(0..whole)?;
+        Some(self.upload(bytes, dtype).map(|buffer| (buffer, 0)))
     }
 }

@@ -1,12 +1,13 @@
 //! What a CPU buffer holds.
 
+use std::any::Any;
 use std::ops::{Deref, Range};
 
-use candle_core::{CpuStorage, StorageRef};
 use tensorjack::backend::{Buffer, Operand, Reservation};
-use tensorjack::{HostBytes, Layout};
+use tensorjack::{CoreError, DType, HostBytes, Layout, Result, Spec, Tensor};
 
 use crate::convert::Wide;
+use crate::cpu::Cpu;
 use crate::memory::Block;
 use crate::walk::Walk;
 
@@ -20,8 +21,8 @@ pub(crate) enum Data {
     Owned(Block),
     /// A caller's vector or a mapped file, aligned for its dtype.
     Host(HostBytes),
-    Candle(candle_core::Tensor),
-    /// Bytes of another buffer of ours that is not candle's. While it is shared, nothing writes to it.
+    Locked(Box<dyn Locked>),
+    /// Bytes of another buffer of ours that needs no lock. While it is shared, nothing writes to it.
     Part(Buffer, Range<usize>),
 }
 
@@ -39,7 +40,7 @@ impl Storage {
         match &self.data {
             Data::Owned(block) => Bytes::Plain(block.get()),
             Data::Host(bytes) => Bytes::Plain(bytes),
-            Data::Candle(tensor) => Bytes::Candle(tensor.storage_and_layout().0),
+            Data::Locked(storage) => Bytes::Locked(storage.read()),
             Data::Part(whole, range) => Bytes::Plain(Self::part(whole, range).unwrap_or(&[])),
         }
     }
@@ -49,11 +50,11 @@ impl Storage {
         match &whole.get::<Self>().ok()?.data {
             Data::Owned(block) => block.get().get(range.clone()),
             Data::Host(bytes) => bytes.get(range.clone()),
-            Data::Candle(_) | Data::Part(..) => None,
+            Data::Locked(_) | Data::Part(..) => None,
         }
     }
 
-    /// The elements of an operand that is stored as `W`, unless they need candle's lock. They must
+    /// The elements of an operand that is stored as `W`, unless they need a lock. They must
     /// be contiguous, or one contiguous part over and over, which is then what this gives.
     #[inline(always)]
     pub(crate) fn repeated_part<W: Wide>(operand: &Operand) -> Option<&[W]> {
@@ -90,10 +91,10 @@ fn period(layout: &Layout) -> Option<usize> {
     }
 }
 
-/// A buffer's bytes. candle's storage stays locked for reading while they are held.
+/// A buffer's bytes. Another library's storage stays locked for reading while they are held.
 pub(crate) enum Bytes<'a> {
     Plain(&'a [u8]),
-    Candle(StorageRef<'a>),
+    Locked(Box<dyn AsRef<[u8]> + Sync + 'a>),
 }
 
 impl Deref for Bytes<'_> {
@@ -103,23 +104,23 @@ impl Deref for Bytes<'_> {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Plain(bytes) => bytes,
-            Self::Candle(storage) => candle_bytes(storage),
+            Self::Locked(guard) => (**guard).as_ref(),
         }
     }
 }
 
-/// The bytes of a CPU storage of one of our dtypes. Any other has none.
-pub(crate) fn candle_bytes(storage: &candle_core::Storage) -> &[u8] {
-    use bytemuck::cast_slice;
-    match storage {
-        candle_core::Storage::Cpu(CpuStorage::U8(values)) => values,
-        candle_core::Storage::Cpu(CpuStorage::U32(values)) => cast_slice(values),
-        candle_core::Storage::Cpu(CpuStorage::I32(values)) => cast_slice(values),
-        candle_core::Storage::Cpu(CpuStorage::I64(values)) => cast_slice(values),
-        candle_core::Storage::Cpu(CpuStorage::F16(values)) => cast_slice(values),
-        candle_core::Storage::Cpu(CpuStorage::BF16(values)) => cast_slice(values),
-        candle_core::Storage::Cpu(CpuStorage::F32(values)) => cast_slice(values),
-        candle_core::Storage::Cpu(CpuStorage::F64(values)) => cast_slice(values),
-        _ => &[],
-    }
+/// Another library's storage, which that library may write to between our reads.
+pub trait Locked: Send + Sync + 'static {
+    /// Locks the bytes for reading. There are as many each time.
+    fn read(&self) -> Box<dyn AsRef<[u8]> + Sync + '_>;
+}
+
+/// A vector on the CPU device that views `storage`, which is aligned for `dtype`.
+pub fn share_locked(storage: impl Locked, dtype: DType) -> Result<Tensor> {
+    let device = crate::device()?;
+    let cpu = (&**device.backend() as &dyn Any).downcast_ref::<Cpu>();
+    let cpu = cpu.ok_or_else(|| CoreError::device_not_available("another backend is named cpu"))?;
+    let bytes = (*storage.read()).as_ref().len();
+    let buffer = Storage::buffer(Data::Locked(Box::new(storage)), cpu.meter.reserve(bytes)?);
+    Tensor::from_buffer(buffer, &Spec::new([bytes / dtype.size()], dtype), &device)
 }

@@ -1,4 +1,4 @@
-//! Products in `f64`, which candle does well, and in integers, which it refuses.
+//! Products in `f64` and in integers.
 
 use bytemuck::cast_slice_mut;
 use tensorjack::backend::{Buffer, Operand};
@@ -7,10 +7,8 @@ use tensorjack::{DType, Result, Spec};
 use super::blocked::Sizes;
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
-use crate::interop::candle_error;
 use crate::kernels::rows_a_task;
 use crate::parallel;
-use crate::storage::candle_bytes;
 
 pub(super) fn matmul(
     cpu: &Cpu,
@@ -21,31 +19,53 @@ pub(super) fn matmul(
 ) -> Result<Buffer> {
     let (a, b) = (Input::new(a)?, Input::new(b)?);
     cpu.filled(output.byte_len(), |out| match output.dtype() {
-        DType::F64 => through_candle(cpu, &a, &b, sizes, cast_slice_mut(out)).map_err(candle_error),
+        DType::F64 => doubles(cpu, &a, &b, sizes, cast_slice_mut(out)),
         _ => integers(cpu, &a, &b, sizes, out),
     })
 }
 
-fn through_candle(
-    cpu: &Cpu,
-    a: &Input<'_>,
-    b: &Input<'_>,
-    sizes: Sizes,
-    out: &mut [f64],
-) -> candle_core::Result<()> {
-    let scratch = &mut Scratch::default();
-    let mut matrix = |input: &Input<'_>, index: usize, rows: usize, columns: usize| {
-        let values = input.read::<f64>(cpu.level, index * rows * columns, rows * columns, scratch);
-        candle_core::Tensor::from_slice(values, (rows, columns), &candle_core::Device::Cpu)
-    };
-    for (index, out) in out.chunks_exact_mut(sizes.rows * sizes.columns).enumerate() {
-        let product = matrix(a, index, sizes.rows, sizes.depth)?.matmul(&matrix(
-            b,
-            index,
-            sizes.depth,
-            sizes.columns,
-        )?)?;
-        cast_slice_mut(out).copy_from_slice(candle_bytes(&product.storage_and_layout().0));
+fn doubles(cpu: &Cpu, a: &Input<'_>, b: &Input<'_>, sizes: Sizes, out: &mut [f64]) -> Result<()> {
+    /// Each task packs the right factor anew, which this many rows repay.
+    const FEWEST_ROWS: usize = 128;
+    let Sizes {
+        rows,
+        depth,
+        columns,
+        ..
+    } = sizes;
+    let task = rows_a_task(depth * columns).max(FEWEST_ROWS) * columns;
+    let [left, right] = &mut <[Scratch; 2]>::default();
+    for (index, out) in out.chunks_exact_mut(rows * columns).enumerate() {
+        let a = a.read::<f64>(cpu.level, index * rows * depth, rows * depth, left);
+        let b = b.read::<f64>(cpu.level, index * depth * columns, depth * columns, right);
+        parallel::chunks(out, task, |(): &mut (), first, out| {
+            let count = out.len() / columns;
+            let (a, b) = (
+                &a[first / columns * depth..][..count * depth],
+                &b[..depth * columns],
+            );
+            let [k, n] = [depth, columns].map(|size| size as isize);
+            // SAFETY: the three slices are dense matrices of the sizes given.
+            unsafe {
+                matrixmultiply::dgemm(
+                    count,
+                    depth,
+                    columns,
+                    1.0,
+                    a.as_ptr(),
+                    k,
+                    1,
+                    b.as_ptr(),
+                    n,
+                    1,
+                    0.0,
+                    out.as_mut_ptr(),
+                    n,
+                    1,
+                );
+            }
+            Ok(())
+        })?;
     }
     Ok(())
 }
