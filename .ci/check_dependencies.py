@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 
-MOST_CRATES = 20
+MOST_CRATES = {"tensorjack": 20, "tensorjack-cpu-core": 45}
 HEAVY = ("candle", "cubecl", "wgpu")
 GPU_RUNTIME = {"tensorjack", "tensorjack-cubecl"}
 BELOW_NN = {"tensorjack"} | {
@@ -48,10 +48,11 @@ def tree(package: str) -> set[tuple[str, ...]]:
 
 def main() -> int:
     problems = []
-    count = len(tree("tensorjack"))
-    print(f"tensorjack has {count} crates in its tree")
-    if count > MOST_CRATES:
-        problems.append(f"that is over the limit of {MOST_CRATES}")
+    for package, most in MOST_CRATES.items():
+        count = len(tree(package))
+        print(f"{package} has {count} crates in its tree")
+        if count > most:
+            problems.append(f"{package} is over its limit of {most} crates")
     packages = json.loads(cargo("metadata", "--no-deps", "--format-version", "1"))["packages"]
     ours = {package["name"] for package in packages if package["publish"] is None}
     for package in sorted(ours - {"tensorjack-cli"}):

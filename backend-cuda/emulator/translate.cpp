@@ -126,7 +126,7 @@ bool translate(const string &source, Kernel &kernel) {
   char name[256];
   int length = 0;
   if (body == NONE) return false;
-  sscanf(&source[signature], "extern \"C\" __global__ void __launch_bounds__(%zu)%255s (%n", &kernel.most_threads, name, &length);
+  sscanf(&source[signature], "extern \"C\" __global__ void __launch_bounds__(%zu) %255[A-Za-z0-9_] (%n", &kernel.most_threads, name, &length);
   if (length == 0) return false;
   kernel.name = name;
   kernel.lines = split(source.substr(body + 5), "\n");

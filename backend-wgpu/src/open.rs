@@ -7,7 +7,7 @@ use tensorjack::backend::{DeviceInfo, DeviceKind};
 use tensorjack::{CoreError, Result};
 use tensorjack_cubecl::cubecl::Runtime;
 use tensorjack_cubecl::{GpuBuilder, cache_folder};
-use wgpu::{Adapter, DeviceType, Features};
+use wgpu::{Adapter, Backend, DeviceType, Features};
 
 const USED_FEATURES: Features = Features::SUBGROUP
     .union(Features::SHADER_INT64)
@@ -23,12 +23,13 @@ pub(crate) fn describe((index, adapter): (usize, &Adapter)) -> DeviceInfo {
     } else {
         DeviceKind::Gpu
     };
-    // A browser may withhold it.
-    let name = Some(&*about.name)
-        .filter(|it| !it.is_empty())
-        .unwrap_or("an unnamed adapter");
+    let description = match (&*about.name, about.backend) {
+        ("", Backend::BrowserWebGpu) => "an adapter that the browser does not name".into(),
+        (name, Backend::BrowserWebGpu) => name.into(),
+        (name, interface) => format!("{name} through {interface:?}"),
+    };
     DeviceInfo::new("wgpu", index, kind)
-        .with_description(format!("{name} through {:?}", about.backend))
+        .with_description(description)
         .with_max_buffer_bytes(adapter.limits().max_storage_buffer_binding_size)
 }
 

@@ -5,7 +5,7 @@ use tensorjack::{Device, DeviceConfig};
 
 // The linker drops a crate that no code names, and its registration with it.
 #[cfg(feature = "cpu")]
-use tensorjack_cpu as _;
+use tensorjack_cpu_core as _;
 #[cfg(all(feature = "cuda", any(target_os = "linux", target_os = "windows")))]
 use tensorjack_cuda as _;
 #[cfg(all(feature = "rocm", any(target_os = "linux", target_os = "windows")))]

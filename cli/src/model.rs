@@ -40,7 +40,7 @@ pub fn set_threads(threads: Option<NonZeroUsize>) -> Result<()> {
     match threads {
         None => Ok(()),
         #[cfg(feature = "cpu")]
-        Some(threads) => Ok(tensorjack_cpu::set_threads(threads.get())?),
+        Some(threads) => Ok(tensorjack_cpu_core::set_threads(threads.get())?),
         #[cfg(not(feature = "cpu"))]
         Some(_) => {
             anyhow::bail!("--threads is for the cpu backend, which this program does not link")

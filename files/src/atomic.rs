@@ -4,10 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use atomic_write_file::AtomicWriteFile;
+#[cfg(not(windows))]
+use atomic_write_file::AtomicWriteFile as Draft;
 use tensorjack::Result;
 
 use crate::errors::failed;
+#[cfg(windows)]
+use crate::windows::Draft;
 
 /// Replaces the file at `path` with what `fill` writes. On any failure the old file stays whole.
 ///
@@ -28,7 +31,7 @@ pub fn replace<E>(
         return buffered(&File::create(path)?);
     }
     // A link keeps pointing where it did.
-    let draft = AtomicWriteFile::open(fs::canonicalize(path).unwrap_or_else(|_| path.into()))?;
+    let draft = Draft::open(fs::canonicalize(path).unwrap_or_else(|_| path.into()))?;
     match buffered(draft.as_file())? {
         Ok(()) => commit(draft, path).map(Ok),
         failed => Ok(failed),
@@ -38,7 +41,7 @@ pub fn replace<E>(
 /// On Linux a draft has no name. To replace a file it needs one for an instant, in which a kill would
 /// leave it behind; a new file does not.
 #[cfg(target_os = "linux")]
-fn commit(draft: AtomicWriteFile, path: &Path) -> io::Result<()> {
+fn commit(draft: Draft, path: &Path) -> io::Result<()> {
     use std::os::fd::AsRawFd;
 
     use nix::fcntl::{AT_FDCWD, AtFlags};
@@ -58,7 +61,7 @@ fn commit(draft: AtomicWriteFile, path: &Path) -> io::Result<()> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn commit(draft: AtomicWriteFile, _: &Path) -> io::Result<()> {
+fn commit(draft: Draft, _: &Path) -> io::Result<()> {
     draft.commit()
 }
 
@@ -123,6 +126,27 @@ mod tests {
         );
         let failed = write_atomically(path.join("below"), |_| Ok(()));
         assert!(failed.unwrap_err().to_string().contains("below"));
+        Ok(())
+    }
+
+    #[test]
+    fn a_mapped_file_is_replaced_and_its_readers_keep_the_old_bytes() -> Result<()> {
+        let folder = TempDir::new()?;
+        let path = folder.path().join("my wéights");
+        let write =
+            |text: &str| write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?));
+        write("first")?;
+        let first = crate::Region::open(&path)?;
+        write("second")?;
+        let second = crate::Region::open(&path)?;
+        write("third")?;
+        assert_eq!(
+            [first.as_ref(), second.as_ref(), &fs::read(&path)?],
+            [&b"first"[..], b"second", b"third"]
+        );
+        drop((first, second));
+        write("last")?;
+        assert_eq!(fs::read_dir(&folder)?.count(), 1);
         Ok(())
     }
 

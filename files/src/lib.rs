@@ -8,6 +8,8 @@ mod atomic;
 mod errors;
 mod mapped;
 mod text;
+#[cfg(windows)]
+mod windows;
 
 pub use atomic::{replace, write_atomically};
 pub use errors::{failed, malformed, open, refuse_lfs_pointer};

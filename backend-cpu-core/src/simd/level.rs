@@ -72,6 +72,8 @@ const NAMES: &[&str] = if cfg!(target_arch = "x86_64") {
     ]
 } else if cfg!(target_arch = "aarch64") {
     &["neon", "dotprod", "i8mm"]
+} else if cfg!(target_feature = "simd128") {
+    &["simd128"]
 } else {
     &["portable"]
 };

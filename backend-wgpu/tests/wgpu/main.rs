@@ -1,6 +1,7 @@
 //! The conformance suite on wgpu, and the behaviour that the GPU backends add to it.
 
 mod accuracy;
+mod asynchronous;
 mod custom;
 mod decode;
 mod failures;

@@ -94,7 +94,7 @@ fn bert_and_resnet_do_not_diverge_from_pytorch() {
 
 #[test]
 fn images_become_the_pixels_that_transformers_makes() -> tensorjack::Result<()> {
-    let device = tensorjack_cpu::device()?;
+    let device = tensorjack_cpu_core::device()?;
     let expected = Checkpoint::open(images().join("pixels.safetensors"))?;
     let settings: Value = read_json(images().join("settings.json"))?;
     for name in expected.names() {

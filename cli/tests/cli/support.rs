@@ -158,7 +158,7 @@ impl TinyModel {
             "max_position_embeddings": CONTEXT, "eos_token_id": null,
         });
 
-        let builder = Builder::seeded(1, &tensorjack_cpu::device().unwrap());
+        let builder = Builder::seeded(1, &tensorjack_cpu_core::device().unwrap());
         let llama = Llama::new(
             LlamaConfig::from_json(&config.to_string()).unwrap(),
             &builder,

@@ -65,6 +65,7 @@ const handlers = {
 };
 
 function start(form, request) {
+  find("device").textContent = "";
   finish(form, "Starting");
   setBusy(form, true);
   worker ??= new Worker("worker.js", { type: "module" });

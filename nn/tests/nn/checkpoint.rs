@@ -234,3 +234,21 @@ fn damaged_headers_never_panic() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn bytes_load_as_their_file_does_and_errors_give_their_name() -> Result<()> {
+    let folder = TempDir::new()?;
+    let (path, x) = (
+        folder.path().join("x"),
+        Tensor::arange(0, 5, 1, DType::F32, &device())?,
+    );
+    save(&path, &[("x".into(), x.clone())])?;
+    let bytes = std::fs::read(path)?;
+    let loaded = Checkpoint::from_bytes("whole", bytes.clone())?.tensor("x", &device())?;
+    assert_eq!(loaded.to_vec::<f32>()?, x.to_vec::<f32>()?);
+    for len in [0, 5, bytes.len() - 1] {
+        let error = Checkpoint::from_bytes("cut.safetensors", bytes[..len].to_vec()).unwrap_err();
+        assert!(error.to_string().contains("cut.safetensors"), "{error}");
+    }
+    Ok(())
+}

@@ -29,6 +29,7 @@ fn recorded(capability: u32, body: impl FnOnce()) -> Option<Vec<Source>> {
     let folder = tempfile::tempdir().unwrap();
     let settings = [
         ("EMULATOR_SM", &*capability.to_string()),
+        ("TENSORJACK_CUBLAS", "off"),
         ("EMULATOR_RECORD", folder.path().to_str().unwrap()),
     ];
     if !emulated(&settings, body) {

@@ -3,6 +3,8 @@
 mod cache;
 mod compile;
 mod failures;
+mod library;
+mod loans;
 mod memory;
 mod oversize;
 mod peers;

@@ -12,14 +12,17 @@ use tensorjack_nn::{Builder, KvCache, Llama, LlamaConfig, WeightOptions};
 
 use super::{emulated, open};
 
-fn random(shape: &[usize], dtype: DType, device: &Device) -> Tensor {
+pub(super) fn random(shape: &[usize], dtype: DType, device: &Device) -> Tensor {
     let x = Tensor::randn(shape, shape[0] as u64, dtype, device).unwrap();
     device.synchronize().unwrap();
     x
 }
 
 /// The variants that multiply for `work`. None may have been dropped.
-fn multipliers(device: &Device, work: impl FnOnce() -> Result<Tensor>) -> Vec<KernelVariant> {
+pub(super) fn multipliers(
+    device: &Device,
+    work: impl FnOnce() -> Result<Tensor>,
+) -> Vec<KernelVariant> {
     let before = device.counters();
     work().unwrap().to_bytes().unwrap();
     let mut variants = device.counters().variants_since(&before);
@@ -31,7 +34,7 @@ fn multipliers(device: &Device, work: impl FnOnce() -> Result<Tensor>) -> Vec<Ke
     variants
 }
 
-fn multiplier(device: &Device, work: impl FnOnce() -> Result<Tensor>) -> &'static str {
+pub(super) fn multiplier(device: &Device, work: impl FnOnce() -> Result<Tensor>) -> &'static str {
     let [variant] = multipliers(device, work)[..] else {
         panic!("not one variant")
     };
@@ -184,7 +187,7 @@ fn an_epilogue_costs_no_launch_and_changes_no_bit() {
 /// Timing compares each tile's results with the first's, and drops one that differs.
 #[test]
 fn the_tiles_of_large_products_agree() {
-    emulated(&[], || {
+    emulated(&[("TENSORJACK_CUBLAS", "off")], || {
         let device = open().unwrap();
         for [m, k, n] in [[1531, 64, 1536], [40, 488, 7000]] {
             let (x, w) = (

@@ -70,10 +70,13 @@ fn is_too_large(error: &CoreError) -> bool {
 
 pub(super) fn usable_after_errors(device: &Device) -> Result<(), Breach> {
     let x = vector(9, |i| i, device)?;
-    // No address space holds this, so no system can pretend to.
-    let vast = Tensor::ones([tensorjack::MAX_ELEMENTS], DType::F32, device)
-        .and_then(|vast| vast.cumsum(0)?.sum_all()?.to_bytes());
-    expect_error("a tensor larger than any memory", vast, is_too_large)?;
+    // No address space holds this, so no system can pretend to. With 32 bits it is only a gigabyte.
+    let bytes = 4 * tensorjack::MAX_ELEMENTS as u64;
+    if usize::BITS >= 64 || bytes > device.info().max_buffer_bytes() {
+        let vast = Tensor::ones([tensorjack::MAX_ELEMENTS], DType::F32, device)
+            .and_then(|vast| vast.cumsum(0)?.sum_all()?.to_bytes());
+        expect_error("a tensor larger than any memory", vast, is_too_large)?;
+    }
     expect("a sum, after running out of memory", &x.add(&x)?, |i| 2 * i)?;
     expect_error(
         "a lookup past the end",
