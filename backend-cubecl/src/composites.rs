@@ -1,7 +1,9 @@
 //! The composite ops that have kernels of their own. The rest decompose, and mostly fuse.
 
 use tensorjack::backend::{Buffer, Operand};
-use tensorjack::op::{BackwardOp, IndexOp, Op, ProductOp, QuantizedOp, TransformerOp, VisionOp};
+use tensorjack::op::{
+    BackwardOp, ElementwiseOp, IndexOp, Op, ProductOp, QuantizedOp, TransformerOp, VisionOp,
+};
 use tensorjack::{DType, Result, Spec};
 
 use crate::call::Call;
@@ -126,6 +128,11 @@ pub(crate) fn select<'a>(
         })
     };
     match *op {
+        Op::Elementwise(ElementwiseOp::Remainder) if first.dtype().is_float() => {
+            kernel(move |output| {
+                backend.defer((Function::Remainder(output.dtype()), 0), inputs, output)
+            })
+        }
         Op::Index(IndexOp::Embedding { .. }) => embedding(None),
         Op::Quantized(QuantizedOp::Embedding { format }) if reads_format(format) => {
             embedding(Some(format))

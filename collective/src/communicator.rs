@@ -1,7 +1,6 @@
 //! What is the same over every transport: checking calls, agreeing on them, and counting bytes.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tensorjack::backend::{Collective, Link};
@@ -23,7 +22,6 @@ pub struct Communicator {
     group: Option<Arc<dyn Group>>,
     link: Option<(Device, Arc<dyn Link>)>,
     links: Links,
-    sent: Arc<AtomicU64>,
 }
 
 impl Communicator {
@@ -101,12 +99,6 @@ impl Communicator {
         self.group.as_ref().map_or(1, |it| it.size())
     }
 
-    /// The bytes of tensors that this rank has sent, by the count of a ring. A transport may take
-    /// another route.
-    pub fn bytes_sent(&self) -> u64 {
-        self.sent.load(Relaxed)
-    }
-
     /// Waits for every rank.
     pub fn barrier(&self) -> Result<()> {
         self.agree("barrier")
@@ -178,7 +170,6 @@ impl Communicator {
                 if matches!(collective, AllReduce | ReduceScatter) && x.dtype().is_half() {
                     input = input.cast(DType::F32)?;
                 }
-                self.count(collective, input.spec().byte_len() as u64);
                 let output = Spec::new(shape, input.dtype());
                 match link {
                     Some(link) => run_on_device(&**link, collective, input, &output)?,
@@ -206,19 +197,6 @@ impl Communicator {
             _ => return Ok(shape.into()),
         };
         Err(CoreError::invalid_argument(name(collective), problem))
-    }
-
-    fn count(&self, collective: Collective, bytes: u64) {
-        let size = self.size() as u64;
-        let sent = match collective {
-            Collective::AllReduce => 2 * bytes * (size - 1) / size,
-            Collective::AllGather => bytes * (size - 1),
-            Collective::ReduceScatter => bytes * (size - 1) / size,
-            Collective::Broadcast(root) if (self.rank() + 1) % self.size() != root => bytes,
-            Collective::Send(_) => bytes,
-            _ => 0,
-        };
-        self.sent.fetch_add(sent, Relaxed);
     }
 }
 

@@ -34,16 +34,6 @@ fn a_rank_alone_gets_its_own_values() {
 }
 
 #[test]
-fn bytes_are_counted_as_on_a_ring() {
-    let sent = run_threads(3, PATIENT, |ranks| {
-        ranks.all_reduce(&ones(300))?;
-        ranks.all_gather(&ones(10))?;
-        ranks.broadcast(&ones(1), 1).map(|_| ranks.bytes_sent())
-    });
-    assert_eq!(sent.unwrap(), [1680, 1684, 1684]);
-}
-
-#[test]
 fn the_first_failure_ends_every_rank() {
     let ended = run_threads(3, PATIENT, |ranks| match ranks.rank() {
         2 => Err(CoreError::oom("full")),

@@ -25,6 +25,8 @@ pub(crate) enum Function {
     },
     Unary(UnaryOp, DType),
     Binary(BinaryOp, DType),
+    /// Of floats that compute in `f32`.
+    Remainder(DType),
     Compare(CompareOp, DType),
     Select,
     /// `(x, cos, sin)`. It is planned as two of [`Function::Turn`], and only as a kernel's last op.
@@ -97,6 +99,10 @@ impl Function {
             Function::Binary(op, dtype) => {
                 encode(dtype, integer_binary(op, dtype, first, operands[1]))
             }
+            Function::Remainder(dtype) => encode(
+                dtype,
+                numeric::remainder(number(dtype, first), number(dtype, operands[1])),
+            ),
             Function::Compare(op, dtype) => {
                 compare(op, dtype, first, operands[1]).select(uint(1), 0)
             }

@@ -105,6 +105,10 @@ pub(crate) fn cast(from: DType, to: DType, bits: Value) -> Value {
         DType::Bool if from.is_float() => magnitude(value).ne(0).select(uint(1), 0),
         DType::Bool => value.ne(0).select(uint(1), 0),
         DType::F64 => number.to(F64).bits(),
+        // WGSL lets a conversion round either way, and SwiftShader's rounds twice. These halves are exact.
+        DType::F32 if from == DType::U32 => {
+            (((number >> 16).to(F32) * 65536.0).opaque() + (number & 0xffff).to(F32)).bits()
+        }
         DType::F32 => number.to(F32).bits(),
         DType::F16 | DType::BF16 => encode(to, to_f32_rounding_to_odd(number)),
         _ if from.is_float() => saturate(value, to),

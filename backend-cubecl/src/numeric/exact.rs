@@ -151,3 +151,20 @@ pub(crate) fn fmod(a: Value, b: Value) -> Value {
         unless(a_size.lt(b_size), a.bits(), result),
     )
 }
+
+/// The `f32` remainder with the sign of `b`. A driver may read a subnormal term as zero, so where
+/// one could count, the sum is taken at a larger scale.
+pub(crate) fn remainder(a: Value, b: Value) -> Value {
+    const SCALE: i32 = 48;
+    let rest = fmod(a, b).opaque();
+    let enlarged = |x: Value| {
+        let (significand, biased) = fields(magnitude(x));
+        let unit = ((biased.min(100) + (SCALE as u32 - 23)) << 23).as_float();
+        (significand.to(F32) * unit).opaque()
+    };
+    let small_sum = (enlarged(b) - enlarged(rest)).opaque() * 2_f64.powi(-SCALE);
+    let is_small = magnitude(b).lt(2_f32.powi(-100).to_bits());
+    let sum = unless(is_small, small_sum.bits() | sign_bit(b), rest + b);
+    let opposes = magnitude(rest).ne(0) & !is_nan(rest) & sign_bit(rest).ne(sign_bit(b));
+    unless(opposes, sum.bits(), rest)
+}

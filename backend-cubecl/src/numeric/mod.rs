@@ -14,7 +14,7 @@ use tensorjack::DType;
 
 use crate::ir::{BOOL, F32, F64, Ty, U32, U64, Value};
 pub(crate) use convert::{cast, decode, encode, split, to_native_bf16, to_tf32};
-pub(crate) use exact::{divide, fmod, multiply_high, sqrt};
+pub(crate) use exact::{divide, fmod, multiply_high, remainder, sqrt};
 pub(crate) use exponential::{erf, exp, expm1, log, log1p, tanh};
 pub(crate) use power::pow;
 pub(crate) use trigonometric::{cos, sin};

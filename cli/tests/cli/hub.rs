@@ -288,8 +288,11 @@ fn a_file_that_keeps_breaking_off_is_put_together_and_its_hash_checked() {
         Vec::from_iter(starts.try_iter()),
         [0, 200_000, 400_000, 600_000, 800_000]
     );
-    let blob = cache.path().join("models--someone--tiny/blobs").join(HASH);
-    assert_eq!(blob.metadata().unwrap().len(), 1_000_000);
+    let snapshot = cache
+        .path()
+        .join("models--someone--tiny/snapshots")
+        .join(COMMIT);
+    assert_eq!(snapshot.join(FILE).metadata().unwrap().len(), 1_000_000);
 }
 
 #[test]
@@ -349,7 +352,7 @@ fn a_second_process_waits_for_the_file_that_the_first_is_fetching() {
         .join("models--someone--tiny/blobs")
         .join(WEIGHTS);
     fs::copy(model.file(WEIGHTS), blob).unwrap();
-    lock.unlock().unwrap();
+    drop(lock);
     assert!(second.wait().unwrap().success());
     assert_eq!(requests.try_iter().count(), 0);
 }
@@ -394,7 +397,7 @@ fn names_and_variables_mean_what_they_do_to_huggingface_hub() {
         let mut command = from_hub(name, &address, &home, "");
         command
             .env_remove("HF_HUB_CACHE")
-            .env("HOME", home.path())
+            .envs(["HOME", "USERPROFILE"].map(|name| (name, home.path())))
             .env("HF_HOME", "~/hf");
         command
     };

@@ -6,7 +6,7 @@ mod http;
 mod repository;
 mod settings;
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::Context;
 pub use repository::Download;
@@ -64,6 +64,8 @@ impl Hub {
             .any(|it| text.ends_with(it));
         ModelFiles::open(match text.split_once(':') {
             _ if exists.with_context(|| format!("cannot read {}", path.display()))? => path.into(),
+            // On Windows, `C:` is no model's name.
+            _ if matches!(path.components().next(), Some(Component::Prefix(_))) => path.into(),
             Some((name, tag)) if is_name(name) => gguf::fetch(&repository(name), tag)?,
             None if is_name(text) && !is_file_name => {
                 folder::fetch(&repository(text), &self.check)?
