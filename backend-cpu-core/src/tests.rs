@@ -147,8 +147,8 @@ fn elementary_functions_keep_their_bounds_over_all_magnitudes() {
         ("log", Tensor::log, f64::ln, 2.0),
         ("tanh", Tensor::tanh, f64::tanh, 3.0),
         ("erf", Tensor::erf, libm::erf, 2.0),
-        ("sin", Tensor::sin, f64::sin, 2.0),
-        ("cos", Tensor::cos, f64::cos, 2.0),
+        ("sin", Tensor::sin, libm::sin, 2.0),
+        ("cos", Tensor::cos, libm::cos, 2.0),
     ];
     let inputs: Vec<f32> = (0..=u32::MAX).step_by(2053).map(f32::from_bits).collect();
     for device in general_levels().into_iter().map(device) {

@@ -11,8 +11,8 @@
 //! # Ok::<(), tensorjack::CoreError>(())
 //! ```
 //!
-//! This crate adds conversions to and from candle to `tensorjack-cpu-core`, which has the rest in a
-//! quarter of the packages. A program may link either or both.
+//! This crate adds conversions to and from candle to `tensorjack-cpu-core`, which has the rest and
+//! is much lighter. A program may link either or both.
 
 mod interop;
 

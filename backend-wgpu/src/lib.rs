@@ -76,3 +76,7 @@ impl Provider for Wgpu {
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/gpu.md")]
 struct GpuPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/platforms.md")]
+struct PlatformsPage;

@@ -114,6 +114,9 @@ fn library_function(op: UnaryOp) -> fn(f64) -> f64 {
         UnaryOp::Expm1 => f64::exp_m1,
         UnaryOp::Log => f64::ln,
         UnaryOp::Log1p => f64::ln_1p,
+        // MinGW's own are wrong for large angles.
+        UnaryOp::Sin if cfg!(windows) => libm::sin,
+        UnaryOp::Cos if cfg!(windows) => libm::cos,
         UnaryOp::Sin => f64::sin,
         UnaryOp::Cos => f64::cos,
         UnaryOp::Tanh => f64::tanh,

@@ -18,7 +18,7 @@ use registry::Registry;
 static REGISTRY: Registry = Registry::new(true);
 static WARNED: AtomicBool = AtomicBool::new(false);
 
-/// Opens the device that `config` asks for, or else the best one: CUDA, hardware wgpu, the CPU.
+/// Opens the device that `config` asks for, or else the best one: CUDA, ROCm, hardware wgpu, the CPU.
 ///
 /// Backends are probed in that order only until one has a device. Falling back to the CPU warns
 /// once, with the reason that each better backend was passed over. A backend that is asked for by
