@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-#[cfg(not(windows))]
+#[cfg(unix)]
 use atomic_write_file::AtomicWriteFile as Draft;
 use tensorjack::Result;
 
 use crate::errors::failed;
-#[cfg(windows)]
+#[cfg(not(unix))]
 use crate::windows::Draft;
 
 /// Replaces the file at `path` with what `fill` writes. On any failure the old file stays whole.

@@ -8,7 +8,7 @@ mod atomic;
 mod errors;
 mod mapped;
 mod text;
-#[cfg(windows)]
+#[cfg(not(unix))]
 mod windows;
 
 pub use atomic::{replace, write_atomically};

@@ -1,4 +1,5 @@
 //! Replacing a file on Windows, where one that is mapped can be renamed, and not replaced or deleted.
+//! It needs nothing of that system, so it also stands in where there are no files.
 
 use std::ffi::OsString;
 use std::fs::{self, File};

@@ -1,6 +1,7 @@
 //! Compiles the backend's kernels to machine code with NVRTC, which needs no GPU.
 //! `scripts/compile-kernels` installs NVRTC and runs these tests.
 
+#[allow(dead_code, reason = "only its compiler is wanted")]
 #[path = "../../../src/nvrtc.rs"]
 mod nvrtc;
 
