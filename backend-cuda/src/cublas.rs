@@ -11,6 +11,7 @@ use libloading::Library;
 use tensorjack::{CoreError, DType, Result};
 use tensorjack_cubecl::{Blas, Gemm, Matrices};
 
+use crate::peers::failure;
 use crate::server::Server;
 
 type Handle = *mut c_void;
@@ -169,18 +170,15 @@ impl Session {
     /// cuBLAS lays matrices out by columns, so it gives our results as the transposes' product.
     fn multiply(self, server: &mut Server, gemm: Gemm) -> Result<()> {
         let Gemm { dtype, sizes, .. } = gemm;
-        let failure = |error: &dyn ToString| CoreError::kernel(error.to_string());
-        let int = |size: usize| c_int::try_from(size).map_err(|error| failure(&error));
-        server.enter().map_err(|error| failure(&error))?;
+        let int = |size: usize| c_int::try_from(size).map_err(failure);
+        server.enter().map_err(failure)?;
         let [left, right, results] = gemm.operands.map(|matrices| {
             let Matrices {
                 offset,
                 strides: [next, row, column],
                 ..
             } = matrices;
-            let start = server
-                .address(matrices.buffer.binding())
-                .map_err(|error| failure(&error))?;
+            let start = server.address(matrices.buffer.binding()).map_err(failure)?;
             let (is_transposed, leading) = if column == 1 { (0, row) } else { (1, column) };
             let start = start + (offset * dtype.size()) as CUdeviceptr;
             Ok::<_, CoreError>((is_transposed, start, int(leading)?, next as c_longlong))

@@ -28,7 +28,7 @@ unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Sync for Stream {}
 
-fn failure(error: impl ToString) -> CoreError {
+pub(crate) fn failure(error: impl ToString) -> CoreError {
     CoreError::kernel(error.to_string())
 }
 
