@@ -1,6 +1,5 @@
 //! Tensors that change hands with no copy.
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, null_mut};
@@ -52,7 +51,7 @@ struct Exported {
     managed: ManagedTensorVersioned,
     /// The shape and then the strides, which `managed` points into.
     sizes: Vec<i64>,
-    _memory: Box<dyn Any>,
+    _memory: Loan,
 }
 
 unsafe extern "C" fn delete_exported(managed: *mut ManagedTensorVersioned) {
@@ -97,7 +96,7 @@ pub fn to_dlpack(tensor: &Tensor) -> Result<Managed> {
     let exported = Box::new(Exported {
         managed,
         sizes,
-        _memory: Box::new(loan),
+        _memory: loan,
     });
     Ok(Managed(NonNull::from(Box::leak(exported)).cast()))
 }
