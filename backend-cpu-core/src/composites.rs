@@ -177,6 +177,9 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             let (radices, inverse) = (fourier::radices(n)?, op == SignalOp::Irfft { n });
             run(&|cpu, x, out| fourier::transform(cpu, &x[0], n, &radices, inverse, out))
         }
+        Op::Backward(BackwardOp::Attention { causal, scale }) => {
+            run_all(&|cpu, x, out| attention::gradients(cpu, x, causal, scale as f32, out))
+        }
         Op::Backward(BackwardOp::LayerNorm { eps }) => {
             run(&|cpu, x, out| norm::rows_backward(cpu, x, eps, true, out))
         }

@@ -1,16 +1,16 @@
-//! One call, and the running softmax that both of its kernels keep.
+//! One call, and the running softmax that its kernels keep.
 
 use std::ops::Range;
 
-use tensorjack::DType;
+use tensorjack::backend::Operand;
+use tensorjack::{DType, Result};
 
 use super::super::product::Matrices;
 use super::super::rows::exponentiate;
 use super::super::vector;
-use crate::input::Input;
-use crate::input::Scratch;
-use crate::simd::Level;
-use crate::simd::dispatch;
+use crate::cpu::Cpu;
+use crate::input::{Input, Scratch};
+use crate::simd::{Level, dispatch};
 
 /// One call. A "head" counts through the batch as well.
 pub(super) struct Attention<'a> {
@@ -55,6 +55,7 @@ impl Softmax {
     }
 
     /// Turns a sum of weighted values into their mean. A query that saw no key gives zeros.
+    #[inline(always)]
     pub(super) fn normalize(self, sums: &mut [f32]) {
         scale(
             sums,
@@ -74,7 +75,30 @@ pub(super) fn scale(values: &mut [f32], factor: f32) {
     }
 }
 
-impl Attention<'_> {
+impl<'a> Attention<'a> {
+    /// `q` has rows of `f32`.
+    pub(super) fn new(
+        cpu: &Cpu,
+        [q, k, v]: [&'a Operand; 3],
+        mask: Option<&'a Operand>,
+        causal: bool,
+        scale: f32,
+    ) -> Result<Self> {
+        Ok(Self {
+            level: cpu.level,
+            q: Matrices::new(cpu, q)?,
+            mask: mask.map(Input::new).transpose()?,
+            causal,
+            scale,
+            heads: q.shape()[0] * q.shape()[1],
+            group: q.shape()[1] / k.shape()[1],
+            queries: q.shape()[2],
+            keys: k.shape()[2],
+            width: k.shape()[3],
+            value_width: v.shape()[3],
+        })
+    }
+
     /// How many of `keys` a query can see before the mask.
     pub(super) fn visible(&self, query: usize, keys: &Range<usize>) -> usize {
         let end = if self.causal {

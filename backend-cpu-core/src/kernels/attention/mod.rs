@@ -1,6 +1,7 @@
 //! Attention that reads the keys and values where they lie, a block at a time, in any float dtype.
 //! It never holds the whole matrix of scores.
 
+mod backward;
 mod cached;
 mod call;
 mod few;
@@ -9,11 +10,11 @@ mod many;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{Result, Spec};
 
+pub(crate) use self::backward::gradients;
 use self::call::Attention;
 use super::copy::f32_rows;
 use super::product::Matrices;
 use crate::cpu::Cpu;
-use crate::input::Input;
 
 /// With no more queries than this, packing the keys costs more than it saves.
 const FEW_QUERIES: usize = 3;
@@ -26,19 +27,7 @@ pub(crate) fn attention(
     output: &Spec,
 ) -> Result<Buffer> {
     let (q, k, v) = (f32_rows(cpu, &inputs[0])?, &inputs[1], &inputs[2]);
-    let call = Attention {
-        level: cpu.level,
-        q: Matrices::new(cpu, &q)?,
-        mask: inputs.get(3).map(Input::new).transpose()?,
-        causal,
-        scale,
-        heads: q.shape()[0] * q.shape()[1],
-        group: q.shape()[1] / k.shape()[1],
-        queries: q.shape()[2],
-        keys: k.shape()[2],
-        width: k.shape()[3],
-        value_width: v.shape()[3],
-    };
+    let call = Attention::new(cpu, [&q, k, v], inputs.get(3), causal, scale)?;
     let (k, v) = (Matrices::new(cpu, k)?, Matrices::new(cpu, v)?);
     let in_vectors = [(&k, call.width), (&v, call.value_width)]
         .iter()

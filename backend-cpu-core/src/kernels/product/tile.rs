@@ -3,6 +3,8 @@
 //! A panel holds two vectors' worth of columns of the right matrix, one step of depth after
 //! another. The left matrix is read where it lies.
 
+use std::ops::Range;
+
 use crate::kernels::vector::{self, MAX_LANES};
 use crate::parallel::Disjoint;
 use crate::simd::{Isa, Level, Vector, array, dispatch, with_vectors};
@@ -50,13 +52,18 @@ pub(crate) struct Region<'a> {
 impl<'a> Region<'a> {
     /// The first `columns` of each row of `out`.
     pub(crate) fn of(out: &'a mut [f32], stride: usize, columns: usize) -> Self {
-        assert!(columns <= stride);
+        Self::part(out, stride, 0..columns)
+    }
+
+    /// Some `columns` of each row of `out`.
+    pub(crate) fn part(out: &'a mut [f32], stride: usize, columns: Range<usize>) -> Self {
+        assert!(columns.end <= stride);
         Self {
             rows: out.len() / stride,
             out: Disjoint::new(out),
-            start: 0,
+            start: columns.start,
             stride,
-            columns,
+            columns: columns.len(),
         }
     }
 

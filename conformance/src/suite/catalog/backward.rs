@@ -68,6 +68,7 @@ pub fn attention() -> Vec<Form> {
             None,
         ),
         call(Once, "causal-large", [1, 4, 2, 68, 68, 64, 64], true, None),
+        call(Once, "causal-long", [1, 2, 1, 230, 300, 5, 3], true, None),
         call(Once, "wide-heads", [1, 1, 1, 33, 65, 136, 272], false, None),
         call(Once, "one-key", [1; 7], false, None),
         call(
