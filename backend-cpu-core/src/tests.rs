@@ -1,14 +1,15 @@
 //! What the conformance suite cannot reach: the instruction sets that this machine would not pick,
-//! and the tighter bounds that `math` states.
+//! the tighter bounds that `math` states, and results that are written over an operand.
 
 use std::sync::Arc;
 
-use tensorjack::op::Activations;
+use tensorjack::op::{Activations, VisionOp, Window};
 use tensorjack::quant::{QuantFormat, QuantizedTensor};
-use tensorjack::{Device, Result, Tensor};
+use tensorjack::{DType, Device, Result, Tensor};
 use tensorjack_conformance::Suite;
 
 use crate::cpu::Cpu;
+use crate::input::Input;
 use crate::simd::Level;
 
 fn device(level: Level) -> Device {
@@ -115,6 +116,38 @@ fn every_integer_kernel_agrees_with_the_portable_one() -> Result<()> {
                     "{format} on {level}, {rows} rows: {actual}, not {expected}"
                 );
             }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_convolution_writes_over_a_residual_that_it_owns() -> Result<()> {
+    let window = Window {
+        stride: [1; 2],
+        padding: [1; 2],
+        dilation: [1; 2],
+    };
+    let op = VisionOp::Conv2dRelu { window, groups: 1 }.into();
+    // A last vector that is partly filled, one that is nearly empty, and sums too deep to be done in place.
+    for (channels, side, in_place) in [(3, 11, true), (5, 9, true), (131, 9, false)] {
+        for device in general_levels().into_iter().map(device) {
+            let shapes: [&[usize]; 4] = [
+                &[2, channels, side, side],
+                &[7, channels, 3, 3],
+                &[7],
+                &[2, 7, side, side],
+            ];
+            let seeded = shapes.into_iter().zip(0..);
+            let operands =
+                seeded.map(|(shape, seed)| Tensor::randn(shape, seed, DType::F32, &device));
+            let operands = operands.collect::<Result<Vec<_>>>()?;
+            let expected = Tensor::apply(&op, &Vec::from_iter(&operands), &device)?;
+            let address = |x: &Tensor| Input::new(x.operand()).map(|it| it.all::<u8>().as_ptr());
+            let before = address(&operands[3])?;
+            let actual = Tensor::apply_owned(&op, operands, &device)?;
+            assert_eq!(actual[0].to_vec::<f32>()?, expected[0].to_vec::<f32>()?);
+            assert_eq!(address(&actual[0])? == before, in_place);
         }
     }
     Ok(())

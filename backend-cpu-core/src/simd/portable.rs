@@ -209,6 +209,12 @@ impl<S: Simd> super::Floats for Quad<S> {
         let (even, odd) = self.floats().deinterleave(other.floats());
         Self((even + odd).bitcast())
     }
+
+    #[inline(always)]
+    fn rectified(self) -> Self {
+        let (x, zero) = (self.floats(), self.like(0).floats());
+        Self(x.simd_lt(zero).select(zero, x).bitcast())
+    }
 }
 
 /// One lane, for reading a single row. The compiler makes vectors of its neighbouring words.

@@ -55,13 +55,16 @@ pub(crate) trait Vector: Copy {
     fn store(self, out: &mut [f32]);
 }
 
-/// What attention needs of a [`Vector`] besides. Each load takes the first `LANES` of its values.
+/// What kernels of floats need of a [`Vector`] besides. Each load takes the first `LANES` of its values.
 pub(crate) trait Floats: Vector {
     fn load_f16(self, bits: &[u16]) -> Self;
     fn load_u16(self, values: &[u16]) -> Self;
 
     /// The sums of each two neighbouring floats: this vector's, and then `other`'s.
     fn add_neighbours(self, other: Self) -> Self;
+
+    /// Zero in place of each negative float. A NaN stays.
+    fn rectified(self) -> Self;
 }
 
 /// An instruction set. A value proves that the processor has it.

@@ -203,6 +203,10 @@ impl Floats for Ymm {
             let sums = _mm256_hadd_ps(transmute(self.0), transmute(other.0));
             Self(_mm256_permute4x64_epi64::<0b11_01_10_00>(transmute(sums)))
         }
+
+        fn rectified(self) -> Self {
+            Self(transmute(_mm256_max_ps(_mm256_setzero_ps(), transmute(self.0))))
+        }
     }
 }
 
@@ -220,6 +224,10 @@ impl Floats for Zmm {
             let even = Self(_mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30));
             let odd = Self(_mm512_permutex2var_epi32(self.0, even.xor(1).0, other.0));
             Self(_mm512_permutex2var_epi32(self.0, even.0, other.0)).add(odd)
+        }
+
+        fn rectified(self) -> Self {
+            Self(transmute(_mm512_max_ps(_mm512_setzero_ps(), transmute(self.0))))
         }
     }
 }

@@ -4,8 +4,8 @@
 
 use tensorjack::Result;
 
-use super::dot;
 use super::tile::{self, Panels, ROWS, Region, Rows};
+use super::{dot, few_rows};
 use crate::input::Scratch;
 use crate::memory::Block;
 use crate::parallel::{self, Disjoint};
@@ -219,6 +219,17 @@ pub(crate) fn multiply<'a>(
         );
     }
     let width = tile::panel_width(level);
+    if right
+        .rows(0)
+        .is_some_and(|right| few_rows::suits(level, sizes, right))
+    {
+        let right = |matrix| {
+            right
+                .rows(matrix)
+                .expect("the matrices of a batch lie alike")
+        };
+        return few_rows::multiply(level, sizes, left, right, out);
+    }
     let depth = even_parts(sizes.depth, MAX_DEPTH, depth_step.max(DEPTH_STEP), 1).min(sizes.depth);
     let rectangle = rectangle(
         sizes,

@@ -7,8 +7,9 @@ use tensorjack::op::Window;
 use tensorjack::{DType, Layout, Result, Spec};
 
 use super::add_bias;
+use super::epilogue::Epilogue;
 use super::gathered::{Offsets, Product, grid, steps};
-use super::planes::{Convolution, rectify};
+use super::planes::{Convolution, MAX_DEPTH};
 use super::tile::Rows;
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
@@ -18,6 +19,7 @@ use crate::kernels::rows_a_task;
 use crate::memory::{Block, out_of_memory};
 use crate::parallel;
 use crate::simd::dispatch;
+use crate::storage::Storage;
 
 /// Filters are the lanes of a vector, so fewer than this in a group would waste most of it.
 pub(crate) const LEAST_FILTERS: usize = 12;
@@ -151,34 +153,66 @@ fn add_any_bias(cpu: &Cpu, inputs: &[Operand], shape: &[usize], out: &mut [f32])
 /// If it `rectifies`, a fourth operand is added first.
 pub(crate) fn conv2d(
     cpu: &Cpu,
-    inputs: &[Operand],
+    inputs: &mut [Operand],
     window: Window,
     groups: usize,
     rectifies: bool,
     output: &Spec,
 ) -> Result<Buffer> {
-    let (x, weight, shape) = (inputs[0].shape(), inputs[1].shape(), output.shape());
-    let (counts, filters) = ([shape[2], shape[3]], shape[1] / groups);
-    let (plane, area) = (counts[0] * counts[1], x[2] * x[3]);
+    let (inputs, residual) = inputs.split_at_mut(inputs.len().min(3));
+    let (x, shape) = (inputs[0].shape(), output.shape());
+    let (plane, depth) = (
+        shape[2] * shape[3],
+        inputs[1].shape()[1..].iter().product::<usize>(),
+    );
     let is_mostly_padding = (0..2).any(|axis| window.padding[axis] > 4 * x[2 + axis]);
-    let residual = inputs.get(3).map(|it| dense_f32(cpu, it)).transpose()?;
-    let residual = residual.as_deref().map(Input::new).transpose()?;
-    let residual = residual.as_ref().map(Input::elements::<f32>);
-    if plane < LARGE_PLANE
-        && filters >= LEAST_FILTERS
+    let has_small_planes = plane < LARGE_PLANE
+        && shape[1] / groups >= LEAST_FILTERS
         && shape[0] * plane >= LEAST_WINDOWS
-        && !is_mostly_padding
+        && !is_mostly_padding;
+    let by_planes = |epilogue: Epilogue<'_>, out: &mut [f32]| {
+        by_planes(cpu, inputs, window, groups, epilogue, shape, out)
+    };
+    if let [residual] = residual
+        && output.dtype() == DType::F32
+        && depth <= MAX_DEPTH
+        && !has_small_planes
+        && let Some(out) = Storage::reusable(residual)
     {
-        return cpu.filled_as_f32(output, |out| {
-            gathered(cpu, inputs, &Slide::of(window), groups, shape, out)?;
-            if rectifies {
-                dispatch!(cpu.level, _ => rectify(out, residual));
-            }
-            Ok(())
-        });
+        by_planes(Epilogue::InPlaceRelu, bytemuck::cast_slice_mut(out))?;
+        return Ok(residual.buffer().clone());
     }
+    let residual = residual.first().map(|it| dense_f32(cpu, it)).transpose()?;
+    let residual = residual.as_deref().map(Input::new).transpose()?;
+    let epilogue = match &residual {
+        Some(residual) => Epilogue::ResidualRelu(residual.elements()),
+        None if rectifies => Epilogue::Relu,
+        None => Epilogue::None,
+    };
+    cpu.filled_as_f32(output, |out| {
+        if !has_small_planes {
+            return by_planes(epilogue, out);
+        }
+        gathered(cpu, inputs, &Slide::of(window), groups, shape, out)?;
+        dispatch!(cpu.level, _ => for at in 0..out.len() {
+            epilogue.store(out[at], at, out);
+        });
+        Ok(())
+    })
+}
+
+fn by_planes(
+    cpu: &Cpu,
+    inputs: &[Operand],
+    window: Window,
+    groups: usize,
+    epilogue: Epilogue<'_>,
+    shape: &[usize],
+    out: &mut [f32],
+) -> Result<()> {
+    let (x, weight, counts) = (inputs[0].shape(), inputs[1].shape(), [shape[2], shape[3]]);
     let phases = Phases::new([x[2], x[3]], [weight[2], weight[3]], window, counts);
-    let (depth, len) = (weight[1..].iter().product(), phases.len());
+    let (depth, len, area) = (weight[1..].iter().product(), phases.len(), x[2] * x[3]);
     let (images, weight) = (dense_f32(cpu, &inputs[0])?, dense_f32(cpu, &inputs[1])?);
     let (images, weight, bias) = (
         Input::new(&images)?,
@@ -190,41 +224,41 @@ pub(crate) fn conv2d(
         .as_ref()
         .map(|bias| bias.read::<f32>(cpu.level, 0, shape[1], scratch));
     // A few images at a time, so that their planes are still in the cache when they are read.
-    let together = (parallel::threads() << 16).div_ceil(x[1] * len).min(x[0]);
-    let mut split = Block::of::<f32>(if phases.is_the_image() {
-        0
+    let (together, room) = if phases.is_the_image() {
+        (x[0], 0)
     } else {
-        together * x[1] * len
-    })?;
-    cpu.filled_as_f32(output, |out| {
-        let parts = images.elements::<f32>().chunks(together * x[1] * area);
-        let step = together * shape[1] * plane;
-        for (part, (mut planes, out)) in parts.zip(out.chunks_mut(step)).enumerate() {
-            if !phases.is_the_image() {
-                let room = &mut split.get_mut()[..planes.len() / area * len];
-                parallel::chunks(room, rows_a_task(len) * len, |(), first, chunk| {
-                    dispatch!(cpu.level, _ => phases.split(&planes[first / len * area..], 0.0, chunk));
-                    Ok(())
-                })?;
-                planes = room;
-            }
-            let weight = Rows { values: weight.elements(), stride: depth };
-            let convolution = Convolution {
-                level: cpu.level,
-                planes,
-                phases: &phases,
-                weight,
-                bias,
-                rectifies,
-                residual: residual.map(|all| &all[part * step..]),
-                groups,
-                filters,
-                counts,
-            };
-            convolution.write(out)?;
+        let together = (parallel::threads() << 19).div_ceil(x[1] * len).min(x[0]);
+        (together, together * x[1] * len)
+    };
+    let mut split = Block::of::<f32>(room)?;
+    let parts = images.elements::<f32>().chunks(together * x[1] * area);
+    let step = together * shape[1..].iter().product::<usize>();
+    for (part, (mut planes, out)) in parts.zip(out.chunks_mut(step)).enumerate() {
+        if !phases.is_the_image() {
+            let room = &mut split.get_mut()[..planes.len() / area * len];
+            parallel::chunks(room, rows_a_task(len) * len, |(), first, chunk| {
+                dispatch!(cpu.level, simd => phases.split(simd, &planes[first / len * area..], 0.0, chunk));
+                Ok(())
+            })?;
+            planes = room;
         }
-        Ok(())
-    })
+        let convolution = Convolution {
+            level: cpu.level,
+            planes,
+            phases: &phases,
+            weight: Rows {
+                values: weight.elements(),
+                stride: depth,
+            },
+            bias,
+            epilogue: epilogue.from(part * step),
+            groups,
+            filters: shape[1] / groups,
+            counts,
+        };
+        convolution.write(out)?;
+    }
+    Ok(())
 }
 
 /// Over as many axes as there are `slides`.

@@ -6,7 +6,9 @@ pub(crate) mod dot;
 pub(crate) mod tile;
 
 mod batched;
+mod epilogue;
 mod exact;
+mod few_rows;
 mod formats;
 mod gathered;
 mod int8;

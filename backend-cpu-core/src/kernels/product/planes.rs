@@ -9,8 +9,8 @@ use tensorjack::Result;
 
 use super::batched::totals_of_four;
 use super::blocked::even_parts;
+use super::epilogue::Epilogue;
 use super::tile::{ROWS, Region, Rows};
-use crate::kernels::arithmetic::maximum;
 use crate::kernels::phases::Phases;
 use crate::kernels::vector::{MAX_LANES, prefetch, prefetch_far};
 use crate::memory::Block;
@@ -18,7 +18,7 @@ use crate::parallel::{self, Disjoint};
 use crate::simd::{Isa, Level, Vector, array, with_vectors};
 
 /// Keeps a tile's filters in the first cache.
-const MAX_DEPTH: usize = 1152;
+pub(super) const MAX_DEPTH: usize = 1152;
 /// Keeps the packed windows in the second.
 const BLOCK: usize = 128 << 10;
 /// Multiplications that are worth handing to another thread.
@@ -32,9 +32,8 @@ pub(super) struct Convolution<'a> {
     /// A row for each filter.
     pub(super) weight: Rows<'a>,
     pub(super) bias: Option<&'a [f32]>,
-    pub(super) rectifies: bool,
-    /// Added before that. It lies as the result does.
-    pub(super) residual: Option<&'a [f32]>,
+    /// It is in place only up to [`MAX_DEPTH`], since deeper sums are kept in the result.
+    pub(super) epilogue: Epilogue<'a>,
     pub(super) groups: usize,
     /// In one group.
     pub(super) filters: usize,
@@ -73,7 +72,7 @@ impl Convolution<'_> {
         let wanted = parallel::threads()
             .div_ceil(matrices)
             .min((self.filters * area * depth).div_ceil(TASK_WORK));
-        let most = (BLOCK / step.min(depth) / lanes / 4 * 4).clamp(4, 16);
+        let most = (BLOCK / step.min(depth) / lanes / 4 * 4).clamp(4, 32);
         let across = Some(vectors.div_ceil(most).next_multiple_of(wanted))
             .filter(|&it| 8 * it <= vectors)
             .unwrap_or(vectors.div_ceil(most));
@@ -209,31 +208,11 @@ impl Convolution<'_> {
 
     #[inline(always)]
     fn multiply<I: Isa>(&self, isa: I, task: &mut Task<'_>, depth: Range<usize>, packed: &[f32]) {
-        let (finishes, area) = (
-            self.rectifies && depth.end == self.weight.stride,
-            self.counts[0] * self.counts[1],
-        );
-        let corner = (task.matrix * self.filters + task.first_filter) * area + task.windows.start;
         for row in (0..task.out.rows).step_by(ROWS) {
-            let band = row..task.out.rows.min(row + ROWS);
-            if let Some(residual) = self.residual.filter(|_| finishes) {
-                for row in band.clone() {
-                    for column in (0..task.out.columns).step_by(16) {
-                        prefetch_far(residual.as_ptr().wrapping_add(corner + row * area + column));
-                    }
-                }
-            }
             match task.out.rows - row {
                 1 => self.band::<I, 1>(isa, task, row, depth.clone(), packed),
                 2..=4 => self.band::<I, 4>(isa, task, row, depth.clone(), packed),
                 _ => self.band::<I, ROWS>(isa, task, row, depth.clone(), packed),
-            }
-            // The band is still in the first cache.
-            for row in band.filter(|_| finishes) {
-                rectify(
-                    task.out.row(row),
-                    self.residual.map(|all| &all[corner + row * area..]),
-                );
             }
         }
     }
@@ -272,12 +251,21 @@ impl Convolution<'_> {
                 )
             },
         );
+        let area = self.counts[0] * self.counts[1];
+        let epilogue = if depth.end == self.weight.stride {
+            let filter = task.matrix * self.filters + task.first_filter + row;
+            self.epilogue.from(filter * area + task.windows.start)
+        } else {
+            Epilogue::None
+        };
         let mut ahead = ROWS * self.weight.stride;
         for (window, vectors) in panels::<I>(task.windows.clone()) {
             let (panel, rest) = packed.split_at(depth.len() * vectors * isa.lanes());
             let tile = Tile {
                 filters,
                 starts,
+                epilogue: epilogue.from(window - task.windows.start),
+                area,
                 ahead,
                 row,
                 columns: window - task.windows.start..task.windows.len(),
@@ -298,22 +286,10 @@ impl Convolution<'_> {
                 .enumerate()
                 .take(rows)
             {
-                let out = &mut task.out.row(row + line)[column];
-                *out = starts.map_or(*out, |starts: [f32; R]| starts[line]) + sum;
+                let out = task.out.row(row + line);
+                let sum = starts.map_or(out[column], |starts: [f32; R]| starts[line]) + sum;
+                epilogue.from(line * area).store(sum, column, out);
             }
-        }
-    }
-}
-
-#[inline(always)]
-pub(super) fn rectify(out: &mut [f32], residual: Option<&[f32]>) {
-    if let Some(residual) = residual {
-        for (out, more) in out.iter_mut().zip(residual) {
-            *out = maximum(*out + more, 0.0);
-        }
-    } else {
-        for out in out {
-            *out = maximum(*out, 0.0);
         }
     }
 }
@@ -340,6 +316,10 @@ struct Tile<'a, const R: usize> {
     filters: [&'a [f32]; R],
     /// What the sums start from, unless that is what the result has so far.
     starts: Option<[f32; R]>,
+    /// From its first result on.
+    epilogue: Epilogue<'a>,
+    /// From the results of one filter to those of the next.
+    area: usize,
     /// From each filter to the one to fetch meanwhile, or 0.
     ahead: usize,
     row: usize,
@@ -358,6 +338,13 @@ impl<const R: usize> Tile<'_, R> {
             #[inline(always)]
             |column| out.prefetch([self.row, self.columns.start + column], R),
         );
+        if let Epilogue::ResidualRelu(residual) = self.epilogue {
+            for line in 0..R {
+                for column in (0..N * lanes).step_by(16) {
+                    prefetch(residual.as_ptr().wrapping_add(line * self.area + column));
+                }
+            }
+        }
         let mut sums = [[isa.splat(0); N]; R];
         for first in (0..depth).step_by(16) {
             if self.ahead > 0 {
@@ -394,24 +381,28 @@ impl<const R: usize> Tile<'_, R> {
                 &mut out.row(self.row + line)[self.columns.clone()],
                 self.starts.map(|it| it[line]),
             );
+            let epilogue = self.epilogue.from(line * self.area);
             if let Some(out) = out.get_mut(..N * lanes) {
-                for (out, sum) in out.chunks_exact_mut(lanes).zip(sums) {
-                    sum.add(if let Some(start) = start {
-                        isa.splat_float(start)
-                    } else {
-                        isa.load(out)
-                    })
-                    .store(out);
-                }
+                let sums: [_; N] = array(
+                    #[inline(always)]
+                    |vector| {
+                        sums[vector].add(if let Some(start) = start {
+                            isa.splat_float(start)
+                        } else {
+                            isa.load(&out[vector * lanes..])
+                        })
+                    },
+                );
+                epilogue.store_vectors(isa, sums, out);
             } else {
                 let mut spilled = [0.0; 4 * MAX_LANES];
                 spilled.chunks_exact_mut(lanes).zip(sums).for_each(
                     #[inline(always)]
                     |(out, sum)| sum.store(out),
                 );
-                out.iter_mut()
-                    .zip(spilled)
-                    .for_each(|(out, sum)| *out = start.unwrap_or(*out) + sum);
+                for (at, sum) in spilled.into_iter().enumerate().take(out.len()) {
+                    epilogue.store(start.unwrap_or(out[at]) + sum, at, out);
+                }
             }
         }
     }

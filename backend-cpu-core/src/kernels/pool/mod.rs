@@ -1,16 +1,17 @@
 //! Pooling, and its gradients.
 
-use std::hint::select_unpredictable;
+mod winners;
+
 use std::ops::Range;
 
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::Window;
 use tensorjack::{Result, Spec};
 
+pub(crate) use self::winners::max_pool_backward;
 use super::arithmetic::maximum;
-use super::phases::{Phases, within_image};
+use super::phases::within_image;
 use super::rows_a_task;
-use super::vector::prefetch_far;
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
@@ -163,94 +164,6 @@ pub(super) fn each_plane<const N: usize>(
                 Ok(())
             },
         )
-    })
-}
-
-pub(crate) fn max_pool_backward(
-    cpu: &Cpu,
-    inputs: &[Operand],
-    windows: Windows,
-    output: &Spec,
-) -> Result<Buffer> {
-    const NONE: u32 = u32::MAX;
-    /// Windows whose peaks and winners stay in registers through all the taps.
-    const BLOCK: usize = 32;
-    const LINE: usize = 16;
-    let Windows {
-        kernel,
-        window,
-        image,
-        counts,
-    } = windows;
-    let phases = Phases::new(image, kernel, window, counts);
-    // Windows are taken as they lie in a plane, with the gaps between their rows.
-    let len = ((counts[0] - 1) * phases.size[1] + counts[1]).next_multiple_of(BLOCK);
-    let at = |index: usize| index / counts[1] * phases.size[1] + index % counts[1];
-    // Padding ties with −∞ and must not win, so a window starts from its first element in the image.
-    let mut firsts = vec![NONE; len];
-    windows.each_tap(|range, start| {
-        let own = &mut firsts[at(range.start)..][..range.len()];
-        (0..).zip(own).for_each(|(index, first)| {
-            *first = (*first).min((start + index * window.stride[1]) as u32)
-        });
-    });
-    // These wrap, as an offset into the padding is negative.
-    let place = |row: usize, column: usize| {
-        (row as u32)
-            .wrapping_mul(image[1] as u32)
-            .wrapping_add(column as u32)
-    };
-    let corner = |at: usize| {
-        place(
-            at / phases.size[1] * window.stride[0],
-            at % phases.size[1] * window.stride[1],
-        )
-    };
-    let corners = Vec::from_iter(
-        (0..len).map(|at| corner(at).wrapping_sub(place(window.padding[0], window.padding[1]))),
-    );
-    let offset = |tap: usize| {
-        place(
-            tap / kernel[1] * window.dilation[0],
-            tap % kernel[1] * window.dilation[1],
-        )
-    };
-    let taps = Vec::from_iter((0..).map(offset).zip(phases.taps.iter().copied()));
-    let lines_a_block = (image[0] * image[1]).div_ceil(len / BLOCK * LINE);
-    each_plane(cpu, inputs, output, |[x, g], out, [winners, planes, _]| {
-        let (winners, planes) = (
-            winners.values::<u32>(len),
-            planes.values::<f32>(phases.len() + BLOCK),
-        );
-        let next = [x.as_ptr_range().end, out.as_ptr_range().end];
-        dispatch!(cpu.level, _ => {
-            phases.split(x, f32::NEG_INFINITY, planes);
-            let blocks = firsts.as_chunks::<BLOCK>().0.iter().zip(corners.as_chunks::<BLOCK>().0);
-            for (block, ((firsts, corners), found)) in blocks.zip(winners.as_chunks_mut().0).enumerate() {
-                // This loop touches no new memory, so the next plane's can come meanwhile.
-                for line in block * lines_a_block..(block + 1) * lines_a_block {
-                    next.iter().for_each(|plane| prefetch_far(plane.wrapping_add(line * LINE)));
-                }
-                let (mut peaks, mut winners) = ([f32::NEG_INFINITY; BLOCK], *firsts);
-                for &(offset, start) in &taps {
-                    let values = &planes[start + block * BLOCK..][..BLOCK];
-                    for i in 0..BLOCK {
-                        let wins = (values[i] > peaks[i]) | (values[i].is_nan() & !peaks[i].is_nan());
-                        peaks[i] = select_unpredictable(wins, values[i], peaks[i]);
-                        winners[i] = select_unpredictable(wins, corners[i].wrapping_add(offset), winners[i]);
-                    }
-                }
-                *found = winners;
-            }
-        });
-        for (winners, g) in winners
-            .chunks(phases.size[1])
-            .zip(g.chunks_exact(counts[1]))
-        {
-            for (&winner, g) in winners.iter().zip(g).filter(|pair| *pair.0 != NONE) {
-                out[winner as usize] += g;
-            }
-        }
     })
 }
 
