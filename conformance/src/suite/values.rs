@@ -79,6 +79,8 @@ pub(crate) enum Fill {
     Once(f64, usize),
     /// A mask that shows only the positions from the first up to the second.
     Showing(usize, usize),
+    /// Masks of this height and width, each of which hides its own squares of 64, but for a rare position.
+    Patches([usize; 2]),
     /// The bytes of packed blocks: random, but with finite scales.
     Blocks(QuantFormat),
     /// Values at and beside those where a cast to this dtype rounds the other way, saturates or wraps.
@@ -138,6 +140,8 @@ impl Fill {
             Self::Cycle(values) => values[position % values.len()],
             Self::Showing(start, end) if (start..end).contains(&position) => 0.0,
             Self::Showing(..) => f64::NEG_INFINITY,
+            Self::Patches(size) if shows(size, position, rng) => 0.0,
+            Self::Patches(_) => f64::NEG_INFINITY,
             Self::Dominant(n, shift) if (position / n + shift) % n == position % n => {
                 rng.between(1.2, 2.0)
             }
@@ -165,6 +169,7 @@ impl Fill {
             Self::Once(value, at) if position == at => value as i64,
             Self::Once(..) => within(0, 2, rng),
             Self::Showing(start, end) => (start..end).contains(&position).into(),
+            Self::Patches(size) => shows(size, position, rng).into(),
             _ if dtype == DType::Bool => within(0, 1, rng),
             Self::Between(low, high) => within(low.ceil() as i64, high.ceil() as i64 - 1, rng),
             Self::Blocks(format) => block_byte(format, position % format.block_bytes(), rng).into(),
@@ -188,6 +193,14 @@ impl Fill {
             | Self::Ascending(_) => within(-100, 100, rng),
         }
     }
+}
+
+/// Whether [`Fill::Patches`] shows a position.
+fn shows([rows, columns]: [usize; 2], position: usize, rng: &mut Rng) -> bool {
+    let (matrix, row) = (position / (rows * columns), position / columns % rows);
+    let patch =
+        ((matrix as u64) << 40) + ((row as u64 / 64) << 20) + (position % columns / 64) as u64;
+    Rng(patch).below(2) == 0 || rng.below(10_000) == 0
 }
 
 /// Zero in place of a value that is subnormal in `f32`.

@@ -92,6 +92,15 @@ pub fn attention() -> Vec<Form> {
         ),
         call(Once, "additive-mask-blind", narrow, false, Some(&[19, 2]))
             .fill(4, Fill::Sprinkled(HIDDEN, 2)),
+        call(
+            Once,
+            "patchy-mask",
+            [3, 2, 1, 130, 200, 8, 8],
+            false,
+            Some(&[3, 1, 130, 200]),
+        )
+        .fill(4, Fill::Patches([130, 200]))
+        .typed(4, Bool),
         call(Once, "bool-mask-blind", narrow, false, Some(&[19, 2])).typed(4, Bool),
         call(
             Once,

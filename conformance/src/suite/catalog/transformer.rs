@@ -139,7 +139,30 @@ fn attention() -> Vec<Form> {
         (mask[140], mask[149]) = (0.0, 0.5);
         mask
     };
-    vec![
+    // A kernel that skips hidden tiles must find them for each sequence, head and band of queries.
+    let patchy = [
+        ("sequence", 70, 330, [3, 1, 1]),
+        ("head", 130, 330, [3, 2, 130]),
+        ("decode", 1, 1100, [3, 2, 1]),
+    ]
+    .into_iter()
+    .flat_map(|(by, queries, keys, [batch, heads, rows])| {
+        let sizes = [3, 2, 1, queries, keys, 16];
+        let added = call(
+            Once,
+            &format!("patchy-{by}-mask"),
+            sizes,
+            Some(&[batch, heads, rows, keys]),
+        )
+        .fill(3, Fill::Patches([rows, keys]));
+        [
+            added
+                .variant(Once, format!("bool-{}", added.label))
+                .typed(3, Bool),
+            added,
+        ]
+    });
+    let mut forms = vec![
         call(Grid, "grouped", small, None),
         causal(Layouts, "causal", [2, 2, 2, 9, 9, 8]),
         causal(Floats, "causal-after-cache", small),
@@ -202,7 +225,9 @@ fn attention() -> Vec<Form> {
         .fill(3, Fill::Showing(2100, 2170))
         .typed(3, Bool),
         call(Floats, "nan", small, None).fill(0, Fill::Sprinkled(NAN, 50)),
-    ]
+    ];
+    forms.extend(patchy);
+    forms
 }
 
 fn cross_entropy() -> Vec<Form> {

@@ -61,7 +61,7 @@ pub(super) fn errors_reach_dependents(device: &Device) -> Result<(), Breach> {
     Ok(device.synchronize()?)
 }
 
-fn is_too_large(error: &CoreError) -> bool {
+pub(super) fn is_too_large(error: &CoreError) -> bool {
     matches!(
         error,
         CoreError::OutOfMemory { .. } | CoreError::BufferTooLarge { .. }

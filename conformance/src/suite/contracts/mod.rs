@@ -46,6 +46,8 @@ pub(super) const ALL: &[(&str, Contract)] = &[
         failures_end_with_their_tensors,
     ),
     ("recovers_from_memory_limit", recovers_from_memory_limit),
+    ("refusals_return_their_memory", refusals_return_their_memory),
+    ("threads_wait_for_their_work", threads_wait_for_their_work),
     ("results_own_their_memory", results_own_their_memory),
     ("each_update_is_seen", each_update_is_seen),
     ("precision_ends_with_its_call", precision_ends_with_its_call),

@@ -7,7 +7,7 @@ use tensorjack::{AttentionOptions, DType, Device, Result, Tensor};
 use web_time::Instant;
 
 use super::checks::{Breach, KERNELS, every_op, expect, expect_right, needs_threads, vector};
-use super::errors::{bad_lookup, expect_error, is_bad_index};
+use super::errors::{bad_lookup, expect_error, is_bad_index, settle};
 use crate::array::Array;
 use crate::case::invariants::copy;
 use crate::case::run::attempt;
@@ -83,6 +83,19 @@ pub(super) fn uploads_behind_slow_work(device: &Device) -> Result<(), Breach> {
             expect(&what, result, |i| 2 * (i % 1009) + 3 * round)?;
         }
         expect("the slow work", &busy, |_| 1)?;
+
+        // These land in memory that queued kernels have yet to read, and are read with no op between.
+        let upload = |round: usize| Tensor::from_vec(vec![round as f32; length], [length], device);
+        for round in 1..=3 {
+            let (freed, _busy) = (upload(0)?, slow.start()?);
+            let _reader = freed.abs()?;
+            drop(freed);
+            expect(
+                &format!("an upload of {length} values behind slow work"),
+                &upload(round)?,
+                |_| round,
+            )?;
+        }
     }
     Ok(())
 }
@@ -177,6 +190,36 @@ pub(super) fn long_waits_end_with_the_work(device: &Device) -> Result<(), Breach
         )?;
         readers.into_iter().try_for_each(joined)
     })
+}
+
+/// A `synchronize` that begins during another's must wait for what was queued in between.
+pub(super) fn threads_wait_for_their_work(device: &Device) -> Result<(), Breach> {
+    needs_threads()?;
+    let (slow, table) = (SlowWork::new(device)?, vector(9, |i| i, device)?);
+    for _ in 0..4 {
+        let _first = [slow.start()?, slow.start()?];
+        let (reports, _held) = thread::scope(|scope| {
+            let other = scope.spawn(|| attempt(|| Ok(device.synchronize())));
+            thread::sleep(SlowWork::TIME / 4);
+            let held = slow.one().and_then(|one| bad_lookup(&table.mul(&one)?));
+            let own = held.clone().and_then(|_| device.synchronize());
+            // The failure goes to whichever thread asks first.
+            (
+                other.join().map(|other| other.map(|other| own.and(other))),
+                held,
+            )
+        });
+        let Ok(Ok(report)) = reports else {
+            return Err(Breach::Broken("a thread panicked".into()));
+        };
+        expect_error(
+            "synchronizing after a failed lookup, beside another thread,",
+            report,
+            is_bad_index,
+        )?;
+        settle(device)?;
+    }
+    Ok(())
 }
 
 fn joined(thread: thread::ScopedJoinHandle<'_, Result<(), Breach>>) -> Result<(), Breach> {
