@@ -4,7 +4,7 @@
 //! Tasks are claimed from counters and the caller works too, so a worker that has lost its core
 //! holds up only the task it is in.
 //!
-//! So that it scales, nothing is written by every thread. A few threads share each counter, each
+//! So that it scales, nothing is written by every thread. At most a few threads share a counter, each
 //! worker has its own flags, and sleeping workers wake one another as a tree.
 
 use std::marker::PhantomData;
@@ -22,8 +22,8 @@ const MAX_THREADS: usize = 1024;
 const STAY_AWAKE: Duration = Duration::from_micros(500);
 /// Spins before each offer of the core to another thread.
 const SPINS: usize = 1500;
-/// Threads that start on the same counter of tasks.
-const SHARERS: usize = 4;
+/// Each thread starts on its own counter of tasks, up to this many.
+const MOST_COUNTERS: usize = 16;
 /// Workers that each thread wakes.
 const FAN_OUT: usize = 4;
 
@@ -57,8 +57,8 @@ struct Worker {
 }
 
 struct Job<'a> {
-    /// Counter `i` of `n` gives out the tasks `i`, `i + n`, `i + 2n` and so on.
-    counters: SmallVec<[Line<AtomicUsize>; 1]>,
+    /// Each gives out a run of neighbouring tasks, so that a thread keeps to its own part of memory.
+    counters: SmallVec<[Line<AtomicUsize>; 4]>,
     tasks: usize,
     work: &'a (dyn Fn(&mut Tasks<'_>) -> Result<()> + Sync),
     error: Mutex<Option<CoreError>>,
@@ -78,7 +78,7 @@ impl<'a> Tasks<'a> {
         Self {
             counters,
             count,
-            current: thread / SHARERS % counters.len(),
+            current: thread % counters.len(),
             exhausted: 0,
         }
     }
@@ -89,20 +89,29 @@ impl Iterator for Tasks<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<usize> {
-        let step = self.counters.len();
-        while self.exhausted < step {
+        let runs = self.counters.len();
+        while self.exhausted < runs {
             let counter = &self.counters[self.current].0;
+            let end = run_start(self.current + 1, runs, self.count);
             // Looking at another's counter first spares it a write when nothing is left.
-            if self.exhausted == 0 || counter.load(Relaxed) < self.count {
-                let task = counter.fetch_add(step, Relaxed);
-                if task < self.count {
+            if self.exhausted == 0 || counter.load(Relaxed) < end {
+                let task = counter.fetch_add(1, Relaxed);
+                if task < end {
                     return Some(task);
                 }
             }
-            (self.current, self.exhausted) = ((self.current + 1) % step, self.exhausted + 1);
+            (self.current, self.exhausted) = ((self.current + 1) % runs, self.exhausted + 1);
         }
         None
     }
+}
+
+fn run_start(run: usize, runs: usize, tasks: usize) -> usize {
+    run * (tasks / runs) + run.min(tasks % runs)
+}
+
+fn counters(runs: usize, tasks: usize) -> impl Iterator<Item = Line<AtomicUsize>> {
+    (0..runs).map(move |run| Line(AtomicUsize::new(run_start(run, runs, tasks))))
 }
 
 impl Job<'_> {
@@ -159,11 +168,8 @@ pub(crate) fn run(
         })?;
         *started += 1;
     }
-    let counters = 0..(helpers + 1).div_ceil(SHARERS);
     let job = Job {
-        counters: counters
-            .map(|first| Line(AtomicUsize::new(first)))
-            .collect(),
+        counters: counters((helpers + 1).min(MOST_COUNTERS), tasks).collect(),
         tasks,
         work,
         error: Mutex::new(None),
@@ -330,7 +336,7 @@ mod tests {
     #[test]
     fn every_counter_is_drained_from_any_thread() {
         for (tasks, thread) in [(0, 0), (3, 9), (64, 63), (101, 20)] {
-            let counters: Vec<_> = (0..16).map(|first| Line(AtomicUsize::new(first))).collect();
+            let counters: Vec<_> = counters(16, tasks).collect();
             let mut claimed: Vec<_> = Tasks::new(&counters, tasks, thread).collect();
             claimed.sort_unstable();
             assert_eq!(claimed, Vec::from_iter(0..tasks));

@@ -33,11 +33,8 @@ pub(super) fn attend(
     parallel::run(call.heads * blocks, &|tasks| {
         let mut worker = Worker::new(call)?;
         for task in tasks {
-            // Later queries see more keys, so they go first and the last tasks are short.
-            let (head, first) = (
-                task % call.heads,
-                (blocks - 1 - task / call.heads) * queries,
-            );
+            // Later queries see more keys, so they go first and the last task is short.
+            let (head, first) = (task / blocks, (blocks - 1 - task % blocks) * queries);
             let (count, width) = (queries.min(call.queries - first), call.value_width);
             // SAFETY: each task is claimed once, and has its own rows of the result.
             let out = unsafe { out.slice((head * call.queries + first) * width, count * width) };

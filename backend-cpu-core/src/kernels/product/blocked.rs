@@ -15,7 +15,7 @@ use crate::simd::Level;
 const DEPTH_STEP: usize = 32;
 /// Keeps a tile's rows of the left matrix in the first cache while a panel streams past.
 const MAX_DEPTH: usize = 384;
-/// Keeps the packed block in the second cache.
+/// Keeps the packed block in the second cache. Processors with wider vectors than 8 floats have a larger one.
 const BLOCK_FLOATS: usize = 48 << 10;
 /// With no more rows than this, packing costs more than it saves.
 pub(super) const FEW_ROWS: usize = 3;
@@ -157,8 +157,9 @@ pub(crate) fn rectangle(sizes: Sizes, most_columns: usize, step: usize) -> [usiz
     let wanted = parallel::threads()
         .div_ceil(sizes.batch)
         .min(work.div_ceil(8 * TASK_WORK));
-    if sizes.columns <= most_columns && sizes.rows >= 256 * wanted {
-        // So many rows repay each thread's packing of the whole right matrix.
+    if sizes.columns <= most_columns && sizes.rows >= 64 * wanted {
+        // So many rows repay each thread's packing of the whole right matrix. Threads that write
+        // parts of one row take cache lines from one another.
         return [
             even_parts(sizes.rows, 1024, ROWS, wanted),
             sizes.columns.next_multiple_of(step),
@@ -233,7 +234,7 @@ pub(crate) fn multiply<'a>(
     let depth = even_parts(sizes.depth, MAX_DEPTH, depth_step.max(DEPTH_STEP), 1).min(sizes.depth);
     let rectangle = rectangle(
         sizes,
-        (BLOCK_FLOATS / depth).clamp(width, 512),
+        (BLOCK_FLOATS * level.lanes().max(8) / 8 / depth).clamp(width, 512),
         // A tile takes panels two at a time where it can.
         (if sizes.columns >= 8 * width {
             2 * width

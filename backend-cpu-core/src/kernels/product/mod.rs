@@ -28,7 +28,7 @@ use tensorjack::{DType, Layout, Result, Spec};
 use tile::Rows;
 pub(crate) use unpack::unpacker;
 
-use super::copy::{cast, f32_rows};
+use super::copy::{cast, dense, f32_rows};
 use super::rows_a_task;
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
@@ -235,16 +235,28 @@ pub(crate) fn matmul(cpu: &Cpu, a: &Operand, b: &Operand, output: &Spec) -> Resu
     }
     if columns == 1 && rows > 1 {
         // A column lies in memory as its transpose does, and one row on the left is the fast case.
-        let mut shape = output.shape().to_vec();
-        shape.swap(rank - 2, rank - 1);
-        return matmul(
-            cpu,
-            &transposed(b),
-            &transposed(a),
-            &Spec::new(shape, output.dtype()),
-        );
+        return swapped(cpu, a, b, output);
     }
     let right = Matrices::new(cpu, b)?;
+    let is_by_columns = |x: &Operand| x.layout().strides()[rank - 2] == 1;
+    if is_by_columns(a)
+        && !Matrices::new(cpu, a)?.has_dense_rows()
+        && 3 * columns * (depth + rows) < 2 * rows * depth
+        && rows * depth > 1 << 16
+    {
+        // As in a weight's gradient, the left matrix is more to transpose than the other two.
+        let swapped = swapped(cpu, a, b, output)?;
+        let mut shape = output.shape().to_vec();
+        shape.swap(rank - 2, rank - 1);
+        return dense(
+            cpu,
+            &transposed(&Operand::new(
+                swapped,
+                Layout::dense(&shape),
+                output.dtype(),
+            )),
+        );
+    }
     cpu.filled_as_f32(output, |out| {
         if matches!(right.batch.dims(), [(_, 0)]) {
             // One right matrix for the whole batch is packed once.
@@ -254,6 +266,18 @@ pub(crate) fn matmul(cpu: &Cpu, a: &Operand, b: &Operand, output: &Spec) -> Resu
         let left = Matrices::new(cpu, &a)?;
         blocked::multiply(cpu.level, sizes, |matrix| left.left(matrix), &right, out)
     })
+}
+
+/// The transpose of a product.
+fn swapped(cpu: &Cpu, a: &Operand, b: &Operand, output: &Spec) -> Result<Buffer> {
+    let (mut shape, rank) = (output.shape().to_vec(), output.shape().len());
+    shape.swap(rank - 2, rank - 1);
+    matmul(
+        cpu,
+        &transposed(b),
+        &transposed(a),
+        &Spec::new(shape, output.dtype()),
+    )
 }
 
 pub(crate) fn linear(cpu: &Cpu, inputs: &[Operand], output: &Spec) -> Result<Buffer> {
