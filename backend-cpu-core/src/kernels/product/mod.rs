@@ -16,6 +16,7 @@ mod packed;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
 mod planes;
+mod strips;
 mod unpack;
 
 use std::borrow::Cow;

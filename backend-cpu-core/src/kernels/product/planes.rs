@@ -10,6 +10,7 @@ use tensorjack::Result;
 use super::batched::totals_of_four;
 use super::blocked::even_parts;
 use super::epilogue::Epilogue;
+use super::strips::Strips;
 use super::tile::{ROWS, Region, Rows};
 use crate::kernels::phases::Phases;
 use crate::kernels::vector::{MAX_LANES, prefetch, prefetch_far};
@@ -21,6 +22,8 @@ use crate::simd::{Isa, Level, Vector, array, with_vectors};
 pub(super) const MAX_DEPTH: usize = 1152;
 /// Keeps the packed windows in the second.
 const BLOCK: usize = 128 << 10;
+/// How far ahead of the packing its sources are asked for.
+const PREFETCH_FLOATS: usize = 1024;
 /// Multiplications that are worth handing to another thread.
 const TASK_WORK: usize = 128 << 10;
 
@@ -51,6 +54,18 @@ struct Task<'a> {
     out: Region<'a>,
 }
 
+/// One block of the depth.
+#[derive(Clone, Copy)]
+struct Packed<'a> {
+    strips: &'a [f32],
+    /// From one panel's strips to the next's, if each has its own.
+    piece: Option<usize>,
+    /// Where each step starts in them.
+    places: &'a [usize],
+    /// Each window that is in no vector, along the depth.
+    odd: &'a [f32],
+}
+
 impl Convolution<'_> {
     pub(super) fn write(&self, out: &mut [f32]) -> Result<()> {
         let (lanes, area, depth) = (
@@ -58,10 +73,12 @@ impl Convolution<'_> {
             self.counts[0] * self.counts[1],
             self.weight.stride,
         );
-        let (matrices, step) = (
+        let (matrices, channels) = (
             out.len() / (self.filters * area),
-            even_parts(depth, MAX_DEPTH, lanes, 1),
+            depth / self.phases.taps.len(),
         );
+        let strips = Strips::new(self.phases, self.counts, channels, MAX_DEPTH, area.min(256));
+        let step = strips.steps.len();
         let in_vectors = if area % lanes <= lanes / 4 && depth >= lanes {
             area / lanes * lanes
         } else {
@@ -72,7 +89,8 @@ impl Convolution<'_> {
         let wanted = parallel::threads()
             .div_ceil(matrices)
             .min((self.filters * area * depth).div_ceil(TASK_WORK));
-        let most = (BLOCK / step.min(depth) / lanes / 4 * 4).clamp(4, 32);
+        let most =
+            ((BLOCK / strips.in_block).saturating_sub(strips.halo) / lanes / 4 * 4).clamp(4, 32);
         let across = Some(vectors.div_ceil(most).next_multiple_of(wanted))
             .filter(|&it| 8 * it <= vectors)
             .unwrap_or(vectors.div_ceil(most));
@@ -89,15 +107,27 @@ impl Convolution<'_> {
         let (down, out) = (self.filters.div_ceil(height), Disjoint::new(out));
         let (count, width) = (matrices * across * down, vectors.div_ceil(across) * lanes);
         let together = (TASK_WORK / (height.min(self.filters) * width * depth)).max(1);
-        let offsets = Vec::from_iter((0..depth).map(|at| {
-            at / self.phases.taps.len() * self.phases.len()
-                + self.phases.taps[at % self.phases.taps.len()]
-        }));
+        // With no halo each panel has strips of its own, which are then read in one stream. Otherwise an
+        // odd count of cache lines keeps the strips out of one another's sets.
+        let (pitch, pieces) = if strips.halo == 0 {
+            let widest = with_vectors!(self.level, isa => widest_panel(isa));
+            (widest.min(width), width.div_ceil(widest))
+        } else {
+            (((width + strips.halo + lanes).div_ceil(16) | 1) * 16, 1)
+        };
+        let places = Vec::from_iter(
+            strips
+                .steps
+                .iter()
+                .map(|[strip, shift]| strip * pitch + shift),
+        );
+        let (piece, odd_start) = (
+            strips.in_block * pitch,
+            pieces * strips.in_block * pitch + lanes,
+        );
         parallel::run(count.div_ceil(together), &|tasks| {
-            let (mut packed, mut moves) = (
-                Block::of::<f32>((width + lanes) * step.min(depth) + lanes)?,
-                Vec::new(),
-            );
+            let (mut packed, mut moves) =
+                (Block::of::<f32>(odd_start + lanes / 4 * step)?, Vec::new());
             for index in tasks.flat_map(|task| task * together..count.min((task + 1) * together)) {
                 let (matrix, part, first_filter) = (
                     index / (across * down),
@@ -129,9 +159,28 @@ impl Convolution<'_> {
                     windows,
                     out,
                 };
-                with_vectors!(self.level, isa => for start in (0..depth).step_by(step) {
-                    self.pack(isa, &task, &offsets[start..depth.min(start + step)], packed.get_mut(), &mut moves);
-                    self.multiply(isa, &mut task, start..depth.min(start + step), packed.get());
+                let blocks = strips
+                    .sources
+                    .chunks(strips.in_block)
+                    .zip((0..depth).step_by(step));
+                with_vectors!(self.level, isa => for (sources, start) in blocks {
+                    let (packed, odd) = packed.get_mut().split_at_mut(odd_start);
+                    let places = &places[..step.min(depth - start)];
+                    let (planes, Range { start: first, end }) = (self.planes_of(task.matrix), task.windows.clone());
+                    if strips.halo > 0 {
+                        self.pack(isa, (planes, sources), first..end + strips.halo, (packed, pitch), &mut moves);
+                    } else {
+                        for (panel, (first, vectors)) in panels(isa, first..end).enumerate() {
+                            let windows = first..end.min(first + vectors * lanes);
+                            self.pack(isa, (planes, sources), windows, (&mut packed[panel * piece..], pitch), &mut moves);
+                        }
+                    }
+                    for (window, out) in (end..first + task.out.columns).zip(odd.chunks_exact_mut(places.len())) {
+                        let from = &planes[self.place(window)..];
+                        out.iter_mut().zip(&strips.offsets[start..]).for_each(|(out, &offset)| *out = from[offset]);
+                    }
+                    let piece = (strips.halo == 0).then_some(piece);
+                    self.multiply(isa, &mut task, start, Packed { strips: packed, piece, places, odd });
                 });
             }
             Ok(())
@@ -144,75 +193,74 @@ impl Convolution<'_> {
         window / self.counts[1] * self.phases.size[1] + window % self.counts[1]
     }
 
-    /// Writes panels, each a step of the depth after another, and then each odd window along the depth.
+    #[inline(always)]
+    fn planes_of(&self, matrix: usize) -> &[f32] {
+        let channels = self.weight.stride / self.phases.taps.len();
+        &self.planes[matrix * channels * self.phases.len()..]
+    }
+
+    /// Writes a strip of `windows` for each of `sources`, `pitch` apart, and up to a vector more.
     #[inline(always)]
     fn pack<I: Isa>(
         &self,
         isa: I,
-        task: &Task<'_>,
-        offsets: &[usize],
-        mut packed: &mut [f32],
+        (planes, sources): (&[f32], &[usize]),
+        windows: Range<usize>,
+        (packed, pitch): (&mut [f32], usize),
         moves: &mut Vec<[usize; 2]>,
     ) {
-        let (lanes, channels) = (isa.lanes(), self.weight.stride / self.phases.taps.len());
-        let planes = &self.planes[task.matrix * channels * self.phases.len()..];
-        for (first, vectors) in panels::<I>(task.windows.clone()) {
-            // A vector may run past the end of a row of windows. The next one covers that up.
-            let (end, mut window) = (task.windows.end.min(first + vectors * lanes), first);
-            moves.clear();
-            while window < end {
-                moves.push([self.place(window), window - first]);
-                let left = if self.counts[1] == self.phases.size[1] {
-                    lanes
-                } else {
-                    self.counts[1] - window % self.counts[1]
-                };
-                window += lanes.min(left);
-            }
-            let (reach, width) = (self.place(end - 1) + lanes, vectors * lanes);
-            assert!(packed.len() >= offsets.len() * width + lanes);
-            for (step, &offset) in offsets.iter().enumerate() {
-                let (from, out) = (
-                    &planes[offset..],
-                    &mut packed[step * width..][..width + lanes],
-                );
-                if from.len() < reach {
-                    (first..end)
-                        .zip(out)
-                        .for_each(|(window, out)| *out = from[self.place(window)]);
-                    continue;
-                }
-                let ahead = planes
-                    .as_ptr()
-                    .wrapping_add(offsets[(step + 16).min(offsets.len() - 1)]);
-                for &[source, target] in &*moves {
-                    prefetch(ahead.wrapping_add(source));
-                    // SAFETY: no source is past that of the last window, and no target past the width.
-                    unsafe {
-                        isa.load(from.get_unchecked(source..source + lanes))
-                            .store(out.get_unchecked_mut(target..target + lanes))
-                    };
-                }
-            }
-            packed = &mut packed[offsets.len() * width..];
+        if windows.is_empty() {
+            return;
         }
-        for (window, out) in (task.windows.end..task.windows.start + task.out.columns)
-            .zip(packed.chunks_exact_mut(offsets.len()))
-        {
-            let from = &planes[self.place(window)..];
-            out.iter_mut()
-                .zip(offsets)
-                .for_each(|(out, &offset)| *out = from[offset]);
+        // A vector may run past the end of a row of windows. The next one covers that up.
+        let (lanes, first, end, mut window) =
+            (isa.lanes(), windows.start, windows.end, windows.start);
+        moves.clear();
+        while window < end {
+            moves.push([self.place(window), window - first]);
+            let left = if self.counts[1] == self.phases.size[1] {
+                lanes
+            } else {
+                self.counts[1] - window % self.counts[1]
+            };
+            window += lanes.min(left);
+        }
+        let reach = self.place(end - 1) + lanes;
+        let distance = PREFETCH_FLOATS.div_ceil(pitch);
+        for (strip, &source) in sources.iter().enumerate() {
+            let (from, out) = (
+                &planes[source..],
+                &mut packed[strip * pitch..][..windows.len() + lanes],
+            );
+            if from.len() < reach {
+                (first..end)
+                    .zip(out)
+                    .for_each(|(window, out)| *out = from[self.place(window)]);
+                continue;
+            }
+            let ahead = planes
+                .as_ptr()
+                .wrapping_add(sources[(strip + distance).min(sources.len() - 1)]);
+            for &[source, target] in &*moves {
+                prefetch(ahead.wrapping_add(source));
+                // SAFETY: no source is past that of the last window, and no target past the strip.
+                unsafe {
+                    isa.load(from.get_unchecked(source..source + lanes))
+                        .store(out.get_unchecked_mut(target..target + lanes))
+                };
+            }
         }
     }
 
     #[inline(always)]
-    fn multiply<I: Isa>(&self, isa: I, task: &mut Task<'_>, depth: Range<usize>, packed: &[f32]) {
+    fn multiply<I: Isa>(&self, isa: I, task: &mut Task<'_>, start: usize, packed: Packed<'_>) {
+        let depth = start..start + packed.places.len();
+        let reach = *packed.places.iter().max().expect("a step");
         for row in (0..task.out.rows).step_by(ROWS) {
             match task.out.rows - row {
-                1 => self.band::<I, 1>(isa, task, row, depth.clone(), packed),
-                2..=4 => self.band::<I, 4>(isa, task, row, depth.clone(), packed),
-                _ => self.band::<I, ROWS>(isa, task, row, depth.clone(), packed),
+                1 => self.band::<I, 1>(isa, task, row, depth.clone(), packed, reach),
+                2..=4 => self.band::<I, 4>(isa, task, row, depth.clone(), packed, reach),
+                _ => self.band::<I, ROWS>(isa, task, row, depth.clone(), packed, reach),
             }
         }
     }
@@ -225,7 +273,8 @@ impl Convolution<'_> {
         task: &mut Task<'_>,
         row: usize,
         depth: Range<usize>,
-        mut packed: &[f32],
+        packed: Packed<'_>,
+        reach: usize,
     ) {
         let (first, rows) = (
             task.matrix % self.groups * self.filters + task.first_filter + row,
@@ -259,8 +308,14 @@ impl Convolution<'_> {
             Epilogue::None
         };
         let mut ahead = ROWS * self.weight.stride;
-        for (window, vectors) in panels::<I>(task.windows.clone()) {
-            let (panel, rest) = packed.split_at(depth.len() * vectors * isa.lanes());
+        for (panel, (window, vectors)) in panels(isa, task.windows.clone()).enumerate() {
+            let start = packed
+                .piece
+                .map_or(window - task.windows.start, |piece| panel * piece);
+            let panel = (
+                &packed.strips[start..][..reach + vectors * isa.lanes()],
+                packed.places,
+            );
             let tile = Tile {
                 filters,
                 starts,
@@ -270,16 +325,19 @@ impl Convolution<'_> {
                 row,
                 columns: window - task.windows.start..task.windows.len(),
             };
-            match vectors {
-                1 => tile.add::<I, 1>(isa, panel, &mut task.out),
-                3 if I::MANY_REGISTERS => tile.add::<I, 3>(isa, panel, &mut task.out),
-                4 if I::MANY_REGISTERS => tile.add::<I, 4>(isa, panel, &mut task.out),
-                _ => tile.add::<I, 2>(isa, panel, &mut task.out),
+            // SAFETY: the panel has its vectors from the furthest of the places.
+            unsafe {
+                match vectors {
+                    1 => tile.add::<I, 1>(isa, panel, &mut task.out),
+                    3 if I::MANY_REGISTERS => tile.add::<I, 3>(isa, panel, &mut task.out),
+                    4 if I::MANY_REGISTERS => tile.add::<I, 4>(isa, panel, &mut task.out),
+                    _ => tile.add::<I, 2>(isa, panel, &mut task.out),
+                }
             }
-            (packed, ahead) = (rest, 0);
+            ahead = 0;
         }
         for (column, window) in
-            (task.windows.len()..task.out.columns).zip(packed.chunks_exact(depth.len()))
+            (task.windows.len()..task.out.columns).zip(packed.odd.chunks_exact(depth.len()))
         {
             for (line, sum) in dots(isa, filters, window)
                 .into_iter()
@@ -294,9 +352,13 @@ impl Convolution<'_> {
     }
 }
 
+fn widest_panel<I: Isa>(isa: I) -> usize {
+    isa.lanes() * if I::MANY_REGISTERS { 4 } else { 2 }
+}
+
 /// The first window of each panel, and its count of vectors. They are as even as can be.
 #[inline(always)]
-fn panels<I: Isa>(windows: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+fn panels<I: Isa>(_: I, windows: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
     let (mut left, mut next) = (windows.len().div_ceil(I::Vector::LANES), windows.start);
     std::iter::from_fn(
         #[inline(always)]
@@ -328,12 +390,17 @@ struct Tile<'a, const R: usize> {
 }
 
 impl<const R: usize> Tile<'_, R> {
+    /// # Safety
+    /// `panel` must have `N` vectors from each of `places`.
     #[inline(always)]
-    fn add<I: Isa, const N: usize>(&self, isa: I, panel: &[f32], out: &mut Region<'_>) {
+    unsafe fn add<I: Isa, const N: usize>(
+        &self,
+        isa: I,
+        (panel, places): (&[f32], &[usize]),
+        out: &mut Region<'_>,
+    ) {
         let (lanes, depth) = (isa.lanes(), self.filters[0].len());
-        assert!(
-            self.filters.iter().all(|it| it.len() == depth) && panel.len() == depth * N * lanes
-        );
+        assert!(self.filters.iter().all(|it| it.len() == depth) && places.len() == depth);
         (0..N * lanes).step_by(16).for_each(
             #[inline(always)]
             |column| out.prefetch([self.row, self.columns.start + column], R),
@@ -354,11 +421,12 @@ impl<const R: usize> Tile<'_, R> {
                 );
             }
             for step in first..depth.min(first + 16) {
+                let place = places[step];
                 let windows: [_; N] = array(
                     #[inline(always)]
                     |vector| {
-                        let at = (step * N + vector) * lanes;
-                        // SAFETY: `step` is below `depth`, and the panel was checked to have that many.
+                        let at = place + vector * lanes;
+                        // SAFETY: the caller vouches for the places.
                         isa.load(unsafe { panel.get_unchecked(at..at + lanes) })
                     },
                 );
@@ -367,7 +435,7 @@ impl<const R: usize> Tile<'_, R> {
                     reason = "constant indices keep the sums in registers"
                 )]
                 for line in 0..R {
-                    // SAFETY: so was each filter.
+                    // SAFETY: `step` is below `depth`, and each filter was checked to have that many.
                     let weight = unsafe { *self.filters[line].get_unchecked(step) };
                     let weight = isa.splat_float(weight);
                     for vector in 0..N {
