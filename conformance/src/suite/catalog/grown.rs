@@ -171,7 +171,7 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
             }
         }
         ("product", _) if shape(0).len() > 1 && shape(1).len() > 1 => {
-            for [m, k, n] in [[128, 64, 128], [70, 130, 67], [1, 1100, 131]] {
+            for [m, k, n] in [[128, 64, 128], [70, 130, 67], [1, 1100, 131], [3, 9001, 19]] {
                 add(&super::sized(&[m, k, n]), &|form| {
                     let right = if op == "linear" { [n, k] } else { [k, n] };
                     for (operand, sizes) in
@@ -221,6 +221,10 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
                     .iter_mut()
                     .for_each(|it| it.shape[0] = 4201)
             });
+            // A target that is refused for being past the end would no longer be.
+            if !form.refused {
+                add(&"classes", &|form| form.operands[0].shape[1] *= 601);
+            }
         }
         // The rest work along lanes.
         _ => {

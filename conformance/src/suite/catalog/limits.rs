@@ -1,5 +1,6 @@
 //! Sizes at which a kernel's addresses outgrow their type, or its method changes.
 
+use serde_json::json;
 use tensorjack::DType::{self, BF16, F32, U8, U32};
 
 use super::Scope::Only;
@@ -80,7 +81,8 @@ pub fn entries() -> Vec<Entry> {
                 crossing
                     .chain(far_apart(family, op, dtypes[0], &forms))
                     .chain(sweep(op))
-                    .chain(whole_tiles(op)),
+                    .chain(whole_tiles(op))
+                    .chain(many_wide_rows(op)),
             ));
         }
     }
@@ -142,14 +144,7 @@ fn unbatched(op: &str, first: &Form, elements: usize) -> Vec<Form> {
             } else {
                 "dim"
             };
-            vec![columns.set(
-                key,
-                if key == "dims" {
-                    serde_json::json!([0])
-                } else {
-                    0.into()
-                },
-            )]
+            vec![columns.set(key, if key == "dims" { json!([0]) } else { 0.into() })]
         }
         "embedding" => vec![
             indexed(
@@ -255,6 +250,21 @@ fn whole_tiles(op: &str) -> Vec<Form> {
     }
 }
 
+/// Thousands of workgroups that each share a wide row, so that a rare race between its threads shows.
+fn many_wide_rows(op: &str) -> Option<Form> {
+    const WIDTH: usize = 1100;
+    let (key, value) = match op {
+        "softmax" | "log_softmax" | "argmax" | "cumsum" => ("dim", json!(1)),
+        "sum" | "amax" | "var" => ("dims", json!([1])),
+        "layer_norm" | "rms_norm" => ("eps", json!(1e-5)),
+        _ => return None,
+    };
+    let rows = tiled([15_013], |[rows]| {
+        form(Only(F32), "many-wide-rows", &[&[rows, WIDTH]])
+    });
+    Some(rows.set(key, value))
+}
+
 /// Equal terms round the same way every time, so one running `f32` total drifts, along any dim.
 fn like_terms() -> Vec<Form> {
     let sums: [([usize; 3], &[usize]); 6] = [
@@ -294,10 +304,19 @@ fn sweep(op: &str) -> Vec<Form> {
         "matmul" | "linear" => (LENGTHS.into_iter())
             .flat_map(|k| [[1, k, 1], [1, k, 130], [4, k, 24], [17, k, 65]])
             .map(|[m, k, n]| {
+                // Only one part of a split sum may add the bias.
+                let has_bias = op == "linear" && m == 4;
                 let product = tiled_by([m, n], [3, 5], |[m, n]| {
-                    call(&[&[m, k], &if op == "linear" { [n, k] } else { [k, n] }])
+                    let right = if op == "linear" { [n, k] } else { [k, n] };
+                    let form = call(&[&[m, k][..], &right, &[n]][..2 + usize::from(has_bias)])
+                        .fill_all(one_sign);
+                    if has_bias {
+                        form.fill(2, Fill::Between(100.0, 200.0))
+                    } else {
+                        form
+                    }
                 });
-                labelled(product.fill_all(one_sign), &[m, k, n])
+                labelled(product, &[m, k, n])
             })
             .collect(),
         "sum" | "mean" => [lanes(|form| form.set("dims", [1])), like_terms()].concat(),

@@ -148,15 +148,27 @@ pub(super) fn errors_pass_every_operand(device: &Device) -> Result<(), Breach> {
         let Ok(buffers) = case.upload(device).and_then(|it| read(&it).map(|_| it)) else {
             continue;
         };
+        // Each result depends on some operand, but not always on all.
+        let mut never_failed = Vec::from_iter(0..case.outputs.len());
         for (place, name) in case.inputs.keys().enumerate() {
             let mut buffers = buffers.clone();
-            let result = spoiled(&buffers[place]).and_then(|bad| {
+            let launched = spoiled(&buffers[place]).and_then(|bad| {
                 buffers[place] = bad;
-                read(&buffers)
+                case.launch(&buffers, device)
             });
+            let reads =
+                launched.map(|outputs| Vec::from_iter(outputs.iter().map(Tensor::to_bytes)));
+            never_failed.retain(|&output| reads.as_ref().is_ok_and(|it| it[output].is_ok()));
+            let result = reads.and_then(|reads| reads.into_iter().collect::<Result<Vec<_>>>());
             let what = format!("{}, with a failed lookup as {name},", case.name);
             expect_error(&what, result, is_bad_index)?;
             settle(device)?;
+        }
+        if let Some(&output) = never_failed.first().filter(|_| !buffers.is_empty()) {
+            return Err(Breach::Broken(format!(
+                "{}: {} reads well whichever operand has failed",
+                case.name, case.outputs[output]
+            )));
         }
     }
     type Update = fn(&mut Tensor, &Tensor) -> Result<()>;

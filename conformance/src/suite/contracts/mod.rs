@@ -5,18 +5,22 @@
 mod aliasing;
 mod checks;
 mod errors;
+mod leaks;
 mod memory;
 mod queue;
 mod state;
+mod threads;
 
 use tensorjack::{CoreError, DType, Device, Result};
 
 use self::aliasing::*;
 pub(super) use self::checks::Breach;
 use self::errors::*;
+use self::leaks::*;
 use self::memory::*;
 use self::queue::*;
 use self::state::*;
+use self::threads::*;
 use super::judge::lacks_dtype;
 use super::probe::Probe;
 use crate::case::run::attempt;
@@ -48,6 +52,9 @@ pub(super) const ALL: &[(&str, Contract)] = &[
     ("recovers_from_memory_limit", recovers_from_memory_limit),
     ("refusals_return_their_memory", refusals_return_their_memory),
     ("threads_wait_for_their_work", threads_wait_for_their_work),
+    ("new_sizes_keep_no_memory", new_sizes_keep_no_memory),
+    ("tensors_pass_between_threads", tensors_pass_between_threads),
+    ("scratch_is_not_shared", scratch_is_not_shared),
     ("results_own_their_memory", results_own_their_memory),
     ("each_update_is_seen", each_update_is_seen),
     ("precision_ends_with_its_call", precision_ends_with_its_call),

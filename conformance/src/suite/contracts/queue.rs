@@ -7,7 +7,8 @@ use tensorjack::{AttentionOptions, DType, Device, Result, Tensor};
 use web_time::Instant;
 
 use super::checks::{Breach, KERNELS, every_op, expect, expect_right, needs_threads, vector};
-use super::errors::{bad_lookup, expect_error, is_bad_index, settle};
+use super::errors::{bad_lookup, expect_error, is_bad_index};
+use super::threads::joined;
 use crate::array::Array;
 use crate::case::invariants::copy;
 use crate::case::run::attempt;
@@ -22,7 +23,7 @@ pub(super) struct SlowWork {
 
 impl SlowWork {
     /// The time decides only how much is queued, and no verdict.
-    const TIME: Duration = Duration::from_millis(40);
+    pub const TIME: Duration = Duration::from_millis(40);
 
     pub fn new(device: &Device) -> Result<Self> {
         // Launches alone would not get ahead of a quick device, so the matrix grows first.
@@ -192,41 +193,6 @@ pub(super) fn long_waits_end_with_the_work(device: &Device) -> Result<(), Breach
     })
 }
 
-/// A `synchronize` that begins during another's must wait for what was queued in between.
-pub(super) fn threads_wait_for_their_work(device: &Device) -> Result<(), Breach> {
-    needs_threads()?;
-    let (slow, table) = (SlowWork::new(device)?, vector(9, |i| i, device)?);
-    for _ in 0..4 {
-        let _first = [slow.start()?, slow.start()?];
-        let (reports, _held) = thread::scope(|scope| {
-            let other = scope.spawn(|| attempt(|| Ok(device.synchronize())));
-            thread::sleep(SlowWork::TIME / 4);
-            let held = slow.one().and_then(|one| bad_lookup(&table.mul(&one)?));
-            let own = held.clone().and_then(|_| device.synchronize());
-            // The failure goes to whichever thread asks first.
-            (
-                other.join().map(|other| other.map(|other| own.and(other))),
-                held,
-            )
-        });
-        let Ok(Ok(report)) = reports else {
-            return Err(Breach::Broken("a thread panicked".into()));
-        };
-        expect_error(
-            "synchronizing after a failed lookup, beside another thread,",
-            report,
-            is_bad_index,
-        )?;
-        settle(device)?;
-    }
-    Ok(())
-}
-
-fn joined(thread: thread::ScopedJoinHandle<'_, Result<(), Breach>>) -> Result<(), Breach> {
-    let panicked = |_| Err(Breach::Broken("a thread panicked".into()));
-    thread.join().unwrap_or_else(panicked)
-}
-
 /// Each kind of kernel reads an operand that is not yet computed, and is read at once.
 pub(super) fn reads_wait_for_results(device: &Device) -> Result<(), Breach> {
     let slow = SlowWork::new(device)?;
@@ -288,87 +254,6 @@ pub(super) fn ops_behind_slow_work(device: &Device) -> Result<(), Breach> {
         for (case, outputs) in cases.iter().zip(queued) {
             expect_right(case, outputs, device)?;
         }
-    }
-    Ok(())
-}
-
-/// Threads run the same op at the same time, each on values of its own.
-pub(super) fn threads_run_every_op(device: &Device) -> Result<(), Breach> {
-    const THREADS: usize = 4;
-    needs_threads()?;
-    let turn = std::sync::Barrier::new(THREADS);
-    let work = |thread: usize| {
-        let mut outcome = Ok(());
-        // Even after a failure, since the others wait for this thread.
-        for case in every_op(&format!("thread-{thread}")) {
-            turn.wait();
-            let outputs = attempt(|| case.launch(&case.upload(device)?, device));
-            outcome = outcome.and(expect_right(&case, outputs, device));
-        }
-        turn.wait();
-        outcome?;
-        // Long transfers overlap even on one core.
-        for round in 0..12 {
-            let length = 200_003 + thread;
-            let values = (0..length).map(|i| (i % 1009 + round + 16 * thread) as f32);
-            let x = Tensor::from_vec(values.collect(), [length], device)?;
-            expect("a transfer beside others", &x.add(1)?, |i| {
-                i % 1009 + round + 16 * thread + 1
-            })?;
-        }
-        Ok(())
-    };
-    thread::scope(|scope| {
-        let threads: Vec<_> = (0..THREADS).map(|i| scope.spawn(move || work(i))).collect();
-        let outcomes: Vec<_> = threads.into_iter().map(joined).collect();
-        outcomes.into_iter().collect()
-    })
-}
-
-/// An attribute that passes through a slot of the device is exposed for nanoseconds, so threads do
-/// little but launch.
-pub(super) fn threads_keep_their_attributes(device: &Device) -> Result<(), Breach> {
-    const THREADS: usize = 4;
-    /// It decides only how many are launched, and no verdict.
-    const TIME: Duration = Duration::from_millis(200);
-    type Launch = fn(&Tensor, usize) -> Result<Tensor>;
-    let launches: [(_, Launch); 6] = [
-        ("full", |x, n| x.full_like(n + 1)),
-        ("an upload", |x, n| {
-            Tensor::from_vec(vec![n as f32; 8], [8], x.device())
-        }),
-        ("mul", |x, n| x.mul(n + 2)),
-        ("rand", |x, n| {
-            Tensor::rand([8], n as u64, DType::F32, x.device())
-        }),
-        ("slice_scatter", |x, n| {
-            x.slice_scatter(&x.narrow(0, n + 1, 2)?, 0, n)
-        }),
-        ("rms_norm", |x, n| x.rms_norm(None, n as f64)),
-    ];
-    needs_threads()?;
-    let x = &vector(8, |i| i + 1, device)?;
-    for (op, launch) in launches {
-        let alone = (0..THREADS).map(|n| launch(x, n)?.to_bytes());
-        let (alone, end) = (alone.collect::<Result<Vec<_>>>()?, Instant::now() + TIME);
-        let work = |n: usize| loop {
-            let results = (0..256).map(|_| launch(x, n)).collect::<Result<Vec<_>>>()?;
-            for result in results {
-                if result.to_bytes()? != alone[n] {
-                    return Err(Breach::Broken(format!(
-                        "{op} gave another result beside other threads"
-                    )));
-                }
-            }
-            if Instant::now() > end {
-                return Ok(());
-            }
-        };
-        let outcomes: Vec<_> = thread::scope(|scope| {
-            let threads: Vec<_> = (0..THREADS).map(|n| scope.spawn(move || work(n))).collect();
-            threads.into_iter().map(joined).collect()
-        });
-        outcomes.into_iter().collect::<Result<(), _>>()?;
     }
     Ok(())
 }
