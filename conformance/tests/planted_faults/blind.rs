@@ -48,6 +48,16 @@ fn cases(bug: Bug) -> &'static str {
         FiniteMaskSkipsTile => "grown/attention/f32/contiguous/grown-70x200-finite-mask-blind",
         StickyOutOfMemory => "contracts/recovers_from_memory_limit",
         PhiloxRestarts => "limits/rand/f32/contiguous/position-of-24-bits",
+        MaskMapOfFirstSequence => "transformer/attention/f32/contiguous/bool-patchy-sequence-mask",
+        RefusedLaunchLeaks => "contracts/refusals_return_their_memory",
+        SynchronizeJoinsEarlier => "contracts/threads_wait_for_their_work",
+        SplitKRepeatsBias => "limits/linear/f32/contiguous/sweep-4x4099x24",
+        SoftmaxMissingBarrier => "limits/softmax/f32/contiguous/many-wide-rows",
+        FaultMarksFirstOutput => "contracts/errors_pass_every_operand",
+        AttentionPlanLeak => "contracts/new_sizes_keep_no_memory",
+        IgnoredRowsUnwritten => "grown/cross_entropy_backward/f32/contiguous/grown-classes-ignored",
+        UploadsHeldPerThread => "contracts/tensors_pass_between_threads",
+        ScratchFreedBeforeLaunch => "contracts/scratch_is_not_shared",
     }
 }
 

@@ -14,6 +14,11 @@ const MIN_DECODE_KEYS: usize = 512;
 /// What many models add to a score to hide it.
 const LOW_MASK: f32 = -1e4;
 
+/// What names the plan of a call, unless one tile holds its keys and it needs none.
+pub fn plan_key(q: &[usize], k: &[usize]) -> Option<Vec<usize>> {
+    (k[2] > TILE).then(|| [q, k].concat())
+}
+
 pub fn attention(context: &Context, inputs: &[Input], causal: bool, scale: f64, out: &mut [f32]) {
     let [_, heads, queries, width] = inputs[0].sizes();
     let [_, key_heads, keys, value_width] = inputs[2].sizes();
@@ -35,6 +40,7 @@ pub fn attention(context: &Context, inputs: &[Input], causal: bool, scale: f64, 
         }
     };
     let sparse = added.filter(|_| keys > TILE && context.has(Bug::FiniteMaskSkipsTile));
+    let mapped = seen.filter(|_| keys > TILE && context.has(Bug::MaskMapOfFirstSequence));
     let (mut scores, mut sums) = (Vec::with_capacity(TILE), vec![0.0; value_width]);
 
     for (row, (q, out)) in q
@@ -68,7 +74,9 @@ pub fn attention(context: &Context, inputs: &[Input], causal: bool, scale: f64, 
         for start in (0..keys).step_by(TILE).take(tiles) {
             let tile = start..keys.min(start + TILE);
             let is_low = |mask: &[f32]| tile.clone().all(|key| mask[row * keys + key] <= LOW_MASK);
-            if sparse.is_some_and(is_low) {
+            let is_hidden =
+                |mask: &[u8]| !mask[row % (heads * queries) * keys..][tile.clone()].contains(&1);
+            if sparse.is_some_and(is_low) || mapped.is_some_and(is_hidden) {
                 continue;
             }
             scores.clear();

@@ -1,5 +1,6 @@
 //! The host side of the device: which calls it takes, and how they become commands.
 
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -8,11 +9,15 @@ use std::thread::{self, ThreadId};
 use tensorjack::backend::{
     Backend, Buffer, DeviceInfo, DeviceKind, Meter, Operand, Reservation, Support,
 };
-use tensorjack::op::{IndexOp, Op, Primitive, ProductOp, ReductionOp, TransformerOp, VisionOp};
+use tensorjack::op::{
+    BackwardOp, IndexOp, Op, Primitive, ProductOp, ReductionOp, TransformerOp, VisionOp,
+};
 use tensorjack::{CoreError, DType, HostBytes, Layout, Result, Scalar, Spec};
 
+use super::attention::plan_key;
 use super::bug::Bug;
 use super::kernel::{self, Context, Input};
+use super::loss::suits_backward;
 use super::memory::{Block, Pool, Storage};
 use super::queue::{FaultLog, Fence, Queue, lock};
 use super::reduce::{sort_scratch_bytes, suits_top_k};
@@ -33,6 +38,7 @@ pub struct Accelerator {
     transfers: Transfers,
     context: Arc<Context>,
     faults: Arc<FaultLog>,
+    attention_plans: Mutex<HashSet<Vec<usize>>>,
     leaked: Mutex<Vec<Reservation>>,
 }
 
@@ -86,6 +92,9 @@ impl Launch {
         }
         for target in &mut targets {
             target.fault.clone_from(&fault);
+            if context.has(Bug::FaultMarksFirstOutput) {
+                fault = None;
+            }
         }
     }
 }
@@ -102,6 +111,7 @@ impl Accelerator {
             context: Arc::new(Context::new(bug, pool.meter.clone())),
             pool,
             faults: Arc::default(),
+            attention_plans: Mutex::default(),
             leaked: Mutex::default(),
         }
     }
@@ -123,6 +133,20 @@ impl Accelerator {
                 self.faults.raise(error.clone());
             }
         })
+    }
+
+    fn allocate_all(&self, sizes: impl Iterator<Item = usize>) -> Result<Vec<Storage>> {
+        let mut granted: Vec<Storage> = Vec::new();
+        for len in sizes {
+            let storage = self.allocate(len).inspect_err(|_| {
+                if self.bug == Some(Bug::RefusedLaunchLeaks) {
+                    let held = granted.iter_mut().filter_map(|it| it.reservation.take());
+                    lock(&self.leaked).extend(held);
+                }
+            })?;
+            granted.push(storage);
+        }
+        Ok(granted)
     }
 
     /// The fence after which `launch` may run on the copy engine, if it belongs there.
@@ -170,6 +194,7 @@ impl Accelerator {
     }
 
     fn launch(&self, mut op: Op, operands: &mut [Operand], specs: &[Spec]) -> Result<Vec<Buffer>> {
+        self.transfers.flush(&self.queue)?;
         let mut inputs = operands
             .iter()
             .map(|it| self.bind(it))
@@ -200,6 +225,14 @@ impl Accelerator {
             return Ok(vec![operands[0].buffer().clone()]);
         }
 
+        if self.bug == Some(Bug::AttentionPlanLeak)
+            && let Op::Transformer(TransformerOp::Attention { .. }) = op
+            && let Some(key) = plan_key(operands[0].shape(), operands[1].shape())
+            && lock(&self.attention_plans).insert(key)
+        {
+            // The workspace has room for the keys, packed into tiles.
+            lock(&self.leaked).push(self.pool.meter.reserve(inputs[1].len)?);
+        }
         let scratch = match op {
             Op::Primitive(Primitive::Sort { dim, .. })
             | Op::Reduction(ReductionOp::TopK { dim, .. }) => {
@@ -219,9 +252,7 @@ impl Accelerator {
             }
         }
         let sizes = specs.iter().map(Spec::byte_len).chain(scratch);
-        let mut results = sizes
-            .map(|len| self.allocate(len))
-            .collect::<Result<Vec<_>>>()?;
+        let mut results = self.allocate_all(sizes)?;
         if let Op::Primitive(Primitive::Fill { value, .. }) = &mut op {
             *value = held.unwrap_or_else(|| lock(&self.fill_value)).0;
         }
@@ -238,6 +269,11 @@ impl Accelerator {
             .iter()
             .map(|it| (it.block.clone(), it.len))
             .collect();
+        if scratch.is_some() && self.bug == Some(Bug::ScratchFreedBeforeLaunch) {
+            results.truncate(specs.len());
+            // Binding the kernel calls the driver, which gives other threads a turn.
+            thread::yield_now();
+        }
         let op = (!is_done).then_some(op);
         self.submit(Launch {
             op,
@@ -294,6 +330,7 @@ impl Backend for Accelerator {
             Op::Reduction(ReductionOp::TopK { k, dim, .. }) => {
                 suits_top_k(inputs[0].shape()[*dim], *k)
             }
+            Op::Backward(BackwardOp::CrossEntropy { .. }) => suits_backward(inputs[0].shape()[1]),
             Op::Product(ProductOp::Linear)
             | Op::Vision(VisionOp::Conv2d { .. })
             | Op::Transformer(
@@ -322,6 +359,7 @@ impl Backend for Accelerator {
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.transfers.flush(&self.queue)?;
         self.queue.drain(self.bug);
         self.faults.take()
     }

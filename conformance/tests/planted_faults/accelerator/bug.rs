@@ -124,11 +124,42 @@ pub enum Bug {
     /// Each dispatch of the generator counts from its own first thread. The stream repeats after
     /// 2²² words, as in the initial values of a large weight.
     PhiloxRestarts,
+    /// Attention finds the tiles that a `bool` mask hides from the first sequence alone. It takes a
+    /// batch whose first sequence is padded by a whole tile of 64 that another one sees.
+    MaskMapOfFirstSequence,
+    /// A launch that is refused one of its buffers never releases those that it already has. It
+    /// takes a `sort` or `topk` that runs out of memory part of the way.
+    RefusedLaunchLeaks,
+    /// A `synchronize` shares the fence of one that is under way, though more has been queued
+    /// since. It takes two threads, and the later one misses a failure in its own work.
+    SynchronizeJoinsEarlier,
+    /// Each part of a split-K product runs the whole epilogue, and so adds the bias. It takes a
+    /// `linear` with a bias, under 8 rows and a depth over 4,096.
+    SplitKRepeatsBias,
+    /// The wide softmax has no barrier between reading the peak from shared memory and storing a
+    /// sum there, so a late warp takes that sum for the peak. It takes rows of over 1,024, and hits
+    /// about one in a thousand.
+    SoftmaxMissingBarrier,
+    /// A launch marks only its first output as failed. The positions from a `sort` or `topk` of a
+    /// failed tensor then download as garbage, with no error.
+    FaultMarksFirstOutput,
+    /// Tiled attention builds a plan with its own workspace for each shape, and never evicts one.
+    /// Past 64 keys each new length adds to the bytes in use, as at every step of a decode.
+    AttentionPlanLeak,
+    /// The fused gradient of `cross_entropy` returns early for an ignored target, and leaves its
+    /// row unwritten. It takes over 1,024 classes, padding and a recycled block.
+    IgnoredRowsUnwritten,
+    /// Small uploads wait in a batch for each thread, which only that thread's next call sends. It
+    /// takes a tensor of up to 64 KiB that a loader thread hands to another.
+    UploadsHeldPerThread,
+    /// A long sort frees its scratch before the kernel is enqueued, and so can overwrite a tensor
+    /// that another thread makes in between. It takes a lane of over 2,048, and two threads.
+    ScratchFreedBeforeLaunch,
 }
 
 impl Bug {
     /// Every bug.
-    pub const ALL: [Bug; 40] = [
+    pub const ALL: [Bug; 50] = [
         Self::NormGridClamped,
         Self::StagingRingOverrun,
         Self::MaskedFirstTile,
@@ -169,6 +200,16 @@ impl Bug {
         Self::FiniteMaskSkipsTile,
         Self::StickyOutOfMemory,
         Self::PhiloxRestarts,
+        Self::MaskMapOfFirstSequence,
+        Self::RefusedLaunchLeaks,
+        Self::SynchronizeJoinsEarlier,
+        Self::SplitKRepeatsBias,
+        Self::SoftmaxMissingBarrier,
+        Self::FaultMarksFirstOutput,
+        Self::AttentionPlanLeak,
+        Self::IgnoredRowsUnwritten,
+        Self::UploadsHeldPerThread,
+        Self::ScratchFreedBeforeLaunch,
     ];
 
     /// Whether it shows only under some timings of the threads.
@@ -182,6 +223,9 @@ impl Bug {
                 | Self::TrimFreesBusyBlocks
                 | Self::FenceTimeoutIgnored
                 | Self::SharedFillArgument
+                | Self::SynchronizeJoinsEarlier
+                | Self::SoftmaxMissingBarrier
+                | Self::ScratchFreedBeforeLaunch
         )
     }
 }

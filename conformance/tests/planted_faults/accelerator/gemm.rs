@@ -102,10 +102,17 @@ pub fn linear(context: &Context, inputs: &[Input], out: &mut [f32]) {
         } else {
             k.div_ceil(parts)
         };
+        let epilogues = if context.has(Bug::SplitKRepeatsBias) {
+            parts
+        } else {
+            1
+        };
         for (column, weights) in weight.data::<f32>().chunks_exact(k).enumerate() {
             for (row, x) in x.chunks_exact(k).enumerate() {
                 let pairs = x.chunks(part).zip(weights.chunks(part)).take(parts);
-                out[row * n + column] = finish(pairs.map(|(x, w)| dot(x, w)).sum(), column);
+                let sum = pairs.map(|(x, w)| dot(x, w)).sum();
+                let sum = (1..epilogues).fold(sum, |sum, _| finish(sum, column).into());
+                out[row * n + column] = finish(sum, column);
             }
         }
         return;

@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use tensorjack::backend::Meter;
-use tensorjack::op::{IndexOp, Op, Primitive, ProductOp, ReductionOp, TransformerOp, VisionOp};
+use tensorjack::op::{
+    BackwardOp, IndexOp, Op, Primitive, ProductOp, ReductionOp, TransformerOp, VisionOp,
+};
 use tensorjack::{CoreError, DType, Layout, Result, Spec};
 
 use super::bug::Bug;
@@ -213,6 +215,9 @@ fn fused(context: &Context, op: &Op, inputs: &[Input], out: &mut [f32], spec: &S
         }
         Op::Transformer(TransformerOp::CrossEntropy { ignore_index }) => {
             out[0] = loss::cross_entropy(context, inputs, ignore_index)?
+        }
+        Op::Backward(BackwardOp::CrossEntropy { ignore_index }) => {
+            loss::backward(context, inputs, ignore_index, out)?
         }
         _ => return Err(CoreError::not_implemented(op.name())),
     }

@@ -18,6 +18,7 @@ mod random;
 mod reduce;
 mod replay;
 mod rowwise;
+mod scheduler;
 mod transfer;
 
 pub use bug::Bug;

@@ -42,6 +42,8 @@ impl Progress {
 
 pub struct Queue {
     submitted: Mutex<(Fence, Option<SyncSender<Command>>)>,
+    /// The fence that the latest drain waits for.
+    awaited: Mutex<Fence>,
     progress: Arc<Progress>,
     worker: Option<JoinHandle<()>>,
 }
@@ -62,6 +64,7 @@ impl Queue {
         });
         Self {
             submitted: Mutex::new((0, Some(sender))),
+            awaited: Mutex::default(),
             progress,
             worker: Some(worker),
         }
@@ -108,7 +111,13 @@ impl Queue {
 
     pub fn drain(&self, bug: Option<Bug>) {
         let last = lock(&self.submitted).0;
-        self.sleep_until(last, bug);
+        let mut awaited = lock(&self.awaited);
+        if bug != Some(Bug::SynchronizeJoinsEarlier) || self.has_passed(*awaited) {
+            *awaited = last;
+        }
+        let fence = *awaited;
+        drop(awaited);
+        self.sleep_until(fence, bug);
     }
 }
 

@@ -13,7 +13,7 @@ const PART: usize = 4096;
 /// The sort keys that fit in shared memory.
 const SHARED_KEYS: usize = 2048;
 /// The threads that run in step.
-const WARP: usize = 32;
+pub const WARP: usize = 32;
 /// With a larger `k`, the parts of a `topk` discard too little to beat a sort.
 const MAX_TOP_K: usize = 1024;
 

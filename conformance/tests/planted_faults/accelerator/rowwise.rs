@@ -5,6 +5,8 @@ use super::element::Element;
 use super::elementwise::map;
 use super::kernel::{Context, Input};
 use super::queue::lock;
+use super::reduce::WARP;
+use super::scheduler::late_warp;
 
 /// The widest row that a workgroup holds in registers. A wider one is read in tiles of this size.
 const TILE: usize = 1024;
@@ -31,6 +33,14 @@ pub fn softmax(context: &Context, x: &Input, out: &mut [f32]) {
     {
         let peak = row.iter().copied().fold(padding, f32::larger);
         map(row, out, |x| (x - peak).exp());
+        if width > TILE
+            && context.has(Bug::SoftmaxMissingBarrier)
+            && let Some(late) = late_warp(TILE / WARP)
+        {
+            let columns = |warp| (0..width).filter(move |i| i % TILE / WARP == warp);
+            let slot: f32 = columns(0).map(|i| out[i]).sum();
+            columns(late).for_each(|i| out[i] = (row[i] - slot).exp());
+        }
         let total: f64 = out.iter().copied().map(f64::from).sum();
         out.iter_mut()
             .for_each(|y| *y = (f64::from(*y) / total) as f32);

@@ -1,7 +1,9 @@
 //! Uploads and downloads. Small ones are staged, and large ones map the block.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
 
 use tensorjack::{HostBytes, Result};
 
@@ -13,8 +15,11 @@ const SLOTS: usize = 128;
 const SLOT_BYTES: usize = 64 << 10;
 /// A larger upload waits for its block, so that the queue never pins much host memory.
 const MAX_PINNED_BYTES: usize = 8 << 20;
+/// The small uploads that are sent together.
+const BATCH: usize = 32;
 
 type HostBuffer = Arc<Mutex<Vec<u8>>>;
+type Batch = Vec<(HostBytes, Arc<Block>)>;
 
 /// Copies to the front, and never shrinks the buffer.
 fn stage(buffer: &HostBuffer, bytes: &[u8]) {
@@ -33,6 +38,7 @@ pub struct Transfers {
     bug: Option<Bug>,
     ring: Mutex<Ring>,
     readback: Mutex<HostBuffer>,
+    batches: Mutex<HashMap<ThreadId, Batch>>,
 }
 
 impl Transfers {
@@ -42,11 +48,21 @@ impl Transfers {
             bug,
             ring: Mutex::new(Ring { slots, next: 0 }),
             readback: Mutex::default(),
+            batches: Mutex::default(),
         }
     }
 
     pub fn upload(&self, queue: &Queue, bytes: HostBytes, block: &Arc<Block>) -> Result<()> {
         block.zeroed.store(0, SeqCst);
+        if bytes.len() <= SLOT_BYTES && self.bug == Some(Bug::UploadsHeldPerThread) {
+            let mut batches = lock(&self.batches);
+            let batch = batches.entry(thread::current().id()).or_default();
+            batch.push((bytes, block.clone()));
+            let is_full = batch.len() == BATCH;
+            drop(batches);
+            return if is_full { self.flush(queue) } else { Ok(()) };
+        }
+        self.flush(queue)?;
         if bytes.len() <= SLOT_BYTES {
             return self.upload_staged(queue, &bytes, block);
         }
@@ -71,6 +87,13 @@ impl Transfers {
         Ok(())
     }
 
+    /// Sends the uploads that this thread has batched.
+    pub fn flush(&self, queue: &Queue) -> Result<()> {
+        let batch = lock(&self.batches).remove(&thread::current().id());
+        (batch.iter().flatten())
+            .try_for_each(|(bytes, block)| self.upload_staged(queue, bytes, block))
+    }
+
     fn upload_staged(&self, queue: &Queue, bytes: &[u8], block: &Arc<Block>) -> Result<()> {
         let Ring { slots, next } = &mut *lock(&self.ring);
         let (slot, fence) = &mut slots[*next];
@@ -86,6 +109,7 @@ impl Transfers {
     }
 
     pub fn download(&self, queue: &Queue, block: &Arc<Block>, len: usize) -> Result<Vec<u8>> {
+        self.flush(queue)?;
         let bytes = if len <= SLOT_BYTES {
             let guard = lock(&self.readback);
             let (readback, target, source) = (guard.clone(), guard.clone(), block.clone());
