@@ -13,6 +13,7 @@ use crate::cpu::Cpu;
 use crate::input::Input;
 use crate::kernels::{copy, create, elementwise, index, order, product, reduce, scan};
 use crate::memory::out_of_memory;
+use crate::parallel::caught;
 use crate::storage::{Bytes, Data, Storage};
 
 impl Backend for Cpu {
@@ -59,37 +60,39 @@ impl Backend for Cpu {
     ) -> Result<Vec<Buffer>> {
         self.meter.count_launch();
         let output = &outputs[0];
-        Ok(vec![match *op {
-            Primitive::Fill { value, .. } => create::fill(self, value, output),
-            Primitive::Iota { len } => create::iota(self, len),
-            Primitive::RandomBits { len, seed } => create::random_bits(self, len, seed),
-            Primitive::Copy | Primitive::Bitcast { .. } => copy::dense(self, &inputs[0]),
-            Primitive::Cast { dtype } => copy::cast(self, &inputs[0], dtype),
-            Primitive::WriteSlice { dim, start } => copy::write_slice(self, inputs, dim, start),
-            Primitive::Unary(op) => elementwise::unary(self, op, inputs, output),
-            Primitive::Binary(op) => elementwise::binary(self, op, inputs, output),
-            Primitive::Compare(op) => elementwise::compare(self, op, inputs, output),
-            Primitive::Select => elementwise::select(self, inputs, output),
-            Primitive::Reduce { op, dim } => {
-                reduce::reduce(self, op, &inputs[0], dim..dim + 1, output)
-            }
-            Primitive::Scan { dim } => scan::scan(self, &inputs[0], dim, output),
-            Primitive::ArgReduce { op, dim } => {
-                order::arg_reduce(self, op, &inputs[0], dim, output)
-            }
-            Primitive::Sort { dim, descending } => {
-                return order::sort(self, &inputs[0], dim, descending);
-            }
-            Primitive::Gather { dim, ref origin } => {
-                index::gather(self, origin, inputs, dim, output)
-            }
-            Primitive::Scatter {
-                dim,
-                mode,
-                ref origin,
-            } => index::scatter(self, origin, mode, inputs, dim),
-            Primitive::Matmul { .. } => product::matmul(self, &inputs[0], &inputs[1], output),
-        }?])
+        caught(|| {
+            Ok(vec![match *op {
+                Primitive::Fill { value, .. } => create::fill(self, value, output),
+                Primitive::Iota { len } => create::iota(self, len),
+                Primitive::RandomBits { len, seed } => create::random_bits(self, len, seed),
+                Primitive::Copy | Primitive::Bitcast { .. } => copy::dense(self, &inputs[0]),
+                Primitive::Cast { dtype } => copy::cast(self, &inputs[0], dtype),
+                Primitive::WriteSlice { dim, start } => copy::write_slice(self, inputs, dim, start),
+                Primitive::Unary(op) => elementwise::unary(self, op, inputs, output),
+                Primitive::Binary(op) => elementwise::binary(self, op, inputs, output),
+                Primitive::Compare(op) => elementwise::compare(self, op, inputs, output),
+                Primitive::Select => elementwise::select(self, inputs, output),
+                Primitive::Reduce { op, dim } => {
+                    reduce::reduce(self, op, &inputs[0], dim..dim + 1, output)
+                }
+                Primitive::Scan { dim } => scan::scan(self, &inputs[0], dim, output),
+                Primitive::ArgReduce { op, dim } => {
+                    order::arg_reduce(self, op, &inputs[0], dim, output)
+                }
+                Primitive::Sort { dim, descending } => {
+                    return order::sort(self, &inputs[0], dim, descending);
+                }
+                Primitive::Gather { dim, ref origin } => {
+                    index::gather(self, origin, inputs, dim, output)
+                }
+                Primitive::Scatter {
+                    dim,
+                    mode,
+                    ref origin,
+                } => index::scatter(self, origin, mode, inputs, dim),
+                Primitive::Matmul { .. } => product::matmul(self, &inputs[0], &inputs[1], output),
+            }?])
+        })
     }
 
     fn support(&self, op: &Op, inputs: &[Operand]) -> Support {
@@ -107,7 +110,8 @@ impl Backend for Cpu {
         outputs: &[Spec],
     ) -> Result<Vec<Buffer>> {
         self.meter.count_launch();
-        let result = composites::select(op, inputs, |x, kernel| kernel(self, x, outputs));
+        let result =
+            composites::select(op, inputs, |x, kernel| caught(|| kernel(self, x, outputs)));
         let missing = || CoreError::not_implemented(format!("a CPU kernel for {}", op.name()));
         result.ok_or_else(missing)?
     }

@@ -1,10 +1,13 @@
 //! Reading an operand in row-major order, whatever its strides and dtype.
 
+use std::panic::resume_unwind;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use tensorjack::backend::Operand;
 use tensorjack::{CoreError, DType, Layout, Result};
 
 use crate::convert::{Wide, with_bits};
+use crate::memory::out_of_memory;
 use crate::simd::Level;
 use crate::storage::{Bytes, Storage};
 use crate::walk::{Walk, copy_run};
@@ -27,11 +30,24 @@ pub(crate) struct Scratch {
 /// `len` values of `T` in `words`, which grows if it must.
 #[inline]
 fn room<T: Pod>(words: &mut Vec<u64>, len: usize) -> &mut [T] {
-    let needed = (len * size_of::<T>()).div_ceil(size_of::<u64>());
+    let needed = len
+        .saturating_mul(size_of::<T>())
+        .div_ceil(size_of::<u64>());
     if words.len() < needed {
-        words.resize(needed, 0);
+        grow(words, needed);
     }
     &mut cast_slice_mut(words)[..len]
+}
+
+/// Every read may need room, so a refusal unwinds to [`caught`](crate::parallel::caught) instead of being returned.
+#[cold]
+fn grow(words: &mut Vec<u64>, len: usize) {
+    if words.try_reserve(len - words.len()).is_err() {
+        resume_unwind(Box::new(out_of_memory(
+            len.saturating_mul(size_of::<u64>()),
+        )));
+    }
+    words.resize(len, 0);
 }
 
 impl<'a> Input<'a> {

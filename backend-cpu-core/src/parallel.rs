@@ -114,15 +114,20 @@ fn counters(runs: usize, tasks: usize) -> impl Iterator<Item = Line<AtomicUsize>
     (0..runs).map(move |run| Line(AtomicUsize::new(run_start(run, runs, tasks))))
 }
 
+/// Runs a kernel, and gives the error that it unwinds with, if it does.
+#[inline]
+pub(crate) fn caught<T>(kernel: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(kernel)).unwrap_or_else(|payload| {
+        let panicked = |_| CoreError::kernel("a CPU kernel panicked");
+        Err(payload.downcast().map_or_else(panicked, |error| *error))
+    })
+}
+
 impl Job<'_> {
     /// The caller is thread 0, and worker `i` is thread `i + 1`.
     fn serve(&self, thread: usize) {
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            (self.work)(&mut Tasks::new(&self.counters, self.tasks, thread))
-        }));
-        if let Err(error) =
-            outcome.unwrap_or_else(|_| Err(CoreError::kernel("a CPU kernel panicked")))
-        {
+        let tasks = &mut Tasks::new(&self.counters, self.tasks, thread);
+        if let Err(error) = caught(|| (self.work)(tasks)) {
             self.error
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tensorjack::op::{Activations, VisionOp, Window};
 use tensorjack::quant::{QuantFormat, QuantizedTensor};
-use tensorjack::{DType, Device, Result, Tensor};
+use tensorjack::{CoreError, DType, Device, Result, Tensor};
 use tensorjack_conformance::Suite;
 
 use crate::cpu::Cpu;
@@ -150,6 +150,15 @@ fn a_convolution_writes_over_a_residual_that_it_owns() -> Result<()> {
             assert_eq!(address(&actual[0])? == before, in_place);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn scratch_that_no_memory_holds_is_an_error() -> Result<()> {
+    let one = Tensor::from_vec(vec![1_f64], [1, 1], &crate::device()?)?;
+    let row = one.expand([1, tensorjack::MAX_ELEMENTS])?;
+    let error = row.matmul(&row.transpose(0, 1)?).unwrap_err();
+    assert!(matches!(error, CoreError::OutOfMemory { .. }), "{error}");
     Ok(())
 }
 

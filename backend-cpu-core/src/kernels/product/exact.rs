@@ -7,7 +7,7 @@ use tensorjack::{DType, Result, Spec};
 use super::blocked::Sizes;
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
-use crate::kernels::rows_a_task;
+use crate::kernels::{STRIP, rows_a_task};
 use crate::parallel;
 
 pub(super) fn matmul(
@@ -83,6 +83,8 @@ fn integers(
     out: &mut [u8],
 ) -> Result<()> {
     let (level, row_bytes) = (cpu.level, columns * a.dtype.size());
+    // A strip at a time, since a whole row of bytes would take eight times its size.
+    let steps = STRIP.div_ceil(columns);
     parallel::chunks(
         out,
         rows_a_task(depth * columns) * row_bytes,
@@ -90,20 +92,16 @@ fn integers(
             for (row, out) in (first / row_bytes..).zip(chunk.chunks_exact_mut(row_bytes)) {
                 result.write(level, a.dtype, out, |sums: &mut [i64]| {
                     sums.fill(0);
-                    for (step, &x) in a
-                        .read::<i64>(level, row * depth, depth, left)
-                        .iter()
-                        .enumerate()
-                    {
-                        let line = b.read::<i64>(
-                            level,
-                            (row / rows * depth + step) * columns,
-                            columns,
-                            right,
-                        );
-                        sums.iter_mut()
-                            .zip(line)
-                            .for_each(|(sum, &y)| *sum = sum.wrapping_add(x.wrapping_mul(y)));
+                    for first in (0..depth).step_by(steps) {
+                        let count = steps.min(depth - first);
+                        let start = (row / rows * depth + first) * columns;
+                        let lines = b.read::<i64>(level, start, count * columns, right);
+                        let factors = a.read::<i64>(level, row * depth + first, count, left);
+                        for (&x, line) in factors.iter().zip(lines.chunks_exact(columns)) {
+                            sums.iter_mut()
+                                .zip(line)
+                                .for_each(|(sum, &y)| *sum = sum.wrapping_add(x.wrapping_mul(y)));
+                        }
                     }
                 });
             }
