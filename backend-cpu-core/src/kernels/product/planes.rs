@@ -420,6 +420,10 @@ impl<const R: usize> Tile<'_, R> {
                     |it| prefetch_far(it.as_ptr().wrapping_add(self.ahead + first)),
                 );
             }
+            #[expect(
+                clippy::needless_range_loop,
+                reason = "constant indices keep the sums in registers"
+            )]
             for step in first..depth.min(first + 16) {
                 let place = places[step];
                 let windows: [_; N] = array(
@@ -430,10 +434,6 @@ impl<const R: usize> Tile<'_, R> {
                         isa.load(unsafe { panel.get_unchecked(at..at + lanes) })
                     },
                 );
-                #[expect(
-                    clippy::needless_range_loop,
-                    reason = "constant indices keep the sums in registers"
-                )]
                 for line in 0..R {
                     // SAFETY: `step` is below `depth`, and each filter was checked to have that many.
                     let weight = unsafe { *self.filters[line].get_unchecked(step) };
