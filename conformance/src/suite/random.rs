@@ -77,7 +77,7 @@ fn draw(entries: &[(bool, Entry)], detail: &str) -> Option<Drawn> {
     let suitable: Vec<_> = forms.iter().filter(suits).collect();
     let base = *suitable.get(rng.below(suitable.len().max(1)))?;
     let mut varied = (0..ATTEMPTS).map(|_| base.varied(forms, rng));
-    let form = varied.find(|form| form.is_valid(op, dtype))?;
+    let form = varied.find(|form| form.with_largest_indices().is_valid(op, dtype))?;
     let layout = match form.has_operands() && rng.below(2) == 0 {
         true => rng.pick(&Layout::VIEWS),
         false => Layout::Contiguous,
@@ -145,6 +145,23 @@ mod tests {
                 ("index_add", true) => assert!(layout != Layout::Broadcast),
                 _ => {}
             }
+        }
+    }
+
+    #[test]
+    fn indices_stay_in_range_when_the_dim_changes() {
+        let entries = catalog::families().into_iter().flat_map(|(_, all)| all);
+        let entries = Vec::from_iter(
+            entries
+                .map(|it| (false, it))
+                .filter(|it| it.1.op == "index_select"),
+        );
+        let drawn = (0..3000).filter_map(|it| draw(&entries, &it.to_string()));
+        for (op, dtype, layout, form) in
+            drawn.filter(|it| it.0 == "index_select" && it.3.largest_operand() < 2000)
+        {
+            let case = form.case("other values", op, dtype, layout);
+            assert_eq!(crate::oracle::evaluate(&case).err(), None);
         }
     }
 

@@ -194,6 +194,17 @@ impl Form {
                 || oracle::evaluate(&self.case("", op, dtype, Layout::Contiguous)).is_ok())
     }
 
+    /// The call with every index at its largest. A few that are drawn may all be in range by chance.
+    pub fn with_largest_indices(&self) -> Self {
+        let mut form = self.clone();
+        for operand in form.operands.iter_mut().filter(|it| it.is_index()) {
+            if let Fill::Between(low, high) = &mut operand.fill {
+                *low = low.max(*high - 1.0);
+            }
+        }
+        form
+    }
+
     /// Whether the interface takes the call.
     pub fn is_accepted(&self, op: &str, dtype: DType) -> bool {
         self.dry_run(op, dtype).is_ok()
