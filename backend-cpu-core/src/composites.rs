@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::op::{
-    BackwardOp, CopyOp, ElementwiseOp, IndexOp, Op, ProductOp, QuantizedOp, ReductionOp,
-    ResampleOp, SignalOp, TransformerOp, VisionOp,
+    BackwardOp, CopyOp, ElementwiseOp, IndexOp, Op, ProductOp, QuantizedOp, RecurrentOp,
+    ReductionOp, ResampleOp, SignalOp, TransformerOp, VisionOp,
 };
 use tensorjack::{DType, Result, Spec};
 
@@ -14,7 +14,8 @@ use crate::kernels::phases::Phases;
 use crate::kernels::pool::Windows;
 use crate::kernels::product::conv::{self, Slide};
 use crate::kernels::{
-    attention, copy, elementwise, fourier, index, interpolate, norm, pool, product, reduce, rows,
+    attention, copy, elementwise, fourier, index, interpolate, loss, norm, pool, product,
+    recurrent, reduce, rows,
 };
 
 type Kernel<'a> = &'a dyn Fn(&Cpu, &mut [Operand], &[Spec]) -> Result<Vec<Buffer>>;
@@ -119,6 +120,12 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Transformer(TransformerOp::Attention { causal, scale }) => {
             run(&|cpu, x, out| attention::attention(cpu, x, causal, scale as f32, out))
         }
+        Op::Transformer(TransformerOp::CrossEntropy { ignore_index }) => {
+            run(&|cpu, x, out| loss::cross_entropy(cpu, x, ignore_index, out))
+        }
+        Op::Recurrent(RecurrentOp::LstmCell) => {
+            run_all(&|cpu, x, out| recurrent::lstm_cell(cpu, x, out))
+        }
         Op::Vision(VisionOp::Conv2d { window, groups }) if has_phases => {
             run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, false, out))
         }
@@ -179,6 +186,12 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         }
         Op::Backward(BackwardOp::Attention { causal, scale }) => {
             run_all(&|cpu, x, out| attention::gradients(cpu, x, causal, scale as f32, out))
+        }
+        Op::Backward(BackwardOp::CrossEntropy { ignore_index }) => {
+            run(&|cpu, x, out| loss::cross_entropy_backward(cpu, x, ignore_index, out))
+        }
+        Op::Backward(BackwardOp::LstmCell) => {
+            run_all(&|cpu, x, out| recurrent::lstm_cell_backward(cpu, x, out))
         }
         Op::Backward(BackwardOp::LayerNorm { eps }) => {
             run(&|cpu, x, out| norm::rows_backward(cpu, x, eps, true, out))

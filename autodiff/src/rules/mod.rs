@@ -10,12 +10,13 @@ mod layout;
 mod linalg;
 mod math;
 mod product;
+mod recurrent;
 mod reduce;
 mod transformer;
 mod vision;
 
 use tensorjack::Tensor;
-use tensorjack::op::{Op, Primitive};
+use tensorjack::op::{Op, Primitive, RecurrentOp};
 
 use self::call::{Call, pass};
 use crate::graph::Backward;
@@ -61,6 +62,7 @@ pub(crate) fn for_op(
         Op::Vision(vision) => vision::composite(vision, &call),
         Op::Math(math) => math::rule(*math, &call),
         Op::Linalg(linalg) => linalg::rule(*linalg, &call),
+        Op::Recurrent(RecurrentOp::LstmCell) => Some(recurrent::lstm_cell(&call)),
         _ => None,
     };
     rule.or_else(|| op.is_composite().then(|| decomposed::rule(&call)))

@@ -1,6 +1,6 @@
 //! Each rule against finite differences in `f64`, and by value where differences say nothing.
 
-use tensorjack::op::ScatterReduction;
+use tensorjack::op::{RecurrentOp, ScatterReduction};
 use tensorjack::quant::QuantFormat;
 use tensorjack::{AttentionOptions, ConvOptions, DType, PoolOptions, Quantize, Result, Tensor};
 use tensorjack_autodiff::{GradientCheck, grad, variable};
@@ -265,6 +265,20 @@ fn vision_ops() {
             [2, 1],
         )
     });
+}
+
+#[test]
+fn an_lstm_cell_through_either_result_or_both() {
+    for used in [0..1, 1..2, 0..2] {
+        check(&[&[2, 12], &[2, 3]], |x| {
+            let states = Tensor::apply(
+                &RecurrentOp::LstmCell.into(),
+                &[&x[0], &x[1]],
+                x[0].device(),
+            )?;
+            Tensor::cat(&states[used.clone()], 0)
+        });
+    }
 }
 
 #[test]

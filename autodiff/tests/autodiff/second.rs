@@ -1,5 +1,6 @@
 //! Second derivatives, and products with the Jacobian.
 
+use tensorjack::op::RecurrentOp;
 use tensorjack::{AttentionOptions, ConvOptions, DType, PoolOptions, Result, Tensor};
 use tensorjack_autodiff::{GradientCheck, Graph, grad, is_tracked, tracked_grad, variable, vjp};
 
@@ -39,6 +40,10 @@ fn check(shapes: &[&[usize]], function: impl Fn(&[Tensor]) -> Result<Tensor>) {
 fn of_each_way_that_a_rule_keeps_what_it_needs() {
     check(&[&[3, 2, 2], &[2], &[2]], |x| {
         x[0].batch_norm_training(&x[1], &x[2], 0.1)?[0].tanh()
+    });
+    check(&[&[2, 8], &[2, 2]], |x| {
+        let op = RecurrentOp::LstmCell.into();
+        Tensor::cat(&Tensor::apply(&op, &[&x[0], &x[1]], x[0].device())?, 0)
     });
     use Tensor as T;
     for op in [

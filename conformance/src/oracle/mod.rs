@@ -16,6 +16,7 @@ mod movement;
 mod product;
 mod quantized;
 mod rearrange;
+mod recurrent;
 mod reduce;
 mod resample;
 mod statistics;
@@ -27,7 +28,7 @@ mod vision;
 use std::collections::BTreeMap;
 
 use tensorjack::DType;
-use tensorjack::op::{ElementwiseOp, Op, Precision, Primitive};
+use tensorjack::op::{ElementwiseOp, Op, Precision, Primitive, RecurrentOp};
 
 use self::arguments::unknown;
 pub(crate) use self::bound::Estimate;
@@ -118,6 +119,12 @@ fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
             },
             _,
         ) => return backward::apply(op, args),
+        (
+            Call::Apply {
+                spec: Op::Recurrent(RecurrentOp::LstmCell),
+            },
+            [gates, cell],
+        ) => return Ok(recurrent::lstm_cell(gates, cell).into()),
         (
             &Call::Apply {
                 spec:

@@ -8,8 +8,9 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use super::broadcast::Broadcast;
-use super::check::{Check, Specs};
+use super::check::{Check, Specs, Takes};
 use super::primitive::ScatterMode;
+use super::recurrent::{self, RecurrentOp};
 use super::steps::widen;
 use super::transformer::{TransformerOp, ignored};
 use super::vision::patches::{divisors, weight_gradient, windows};
@@ -59,6 +60,8 @@ pub enum BackwardOp {
     },
     /// `(x, grad, weight)`: the gradients of `x`, the weight and the bias, from that of the first result.
     BatchNormTraining { eps: f64 },
+    /// `(gates, cell, grad_hidden, grad_cell)`: the gradients of `gates` and `cell`, from those of both results.
+    LstmCell,
 }
 
 pub(super) fn name(op: &BackwardOp) -> &'static str {
@@ -71,6 +74,7 @@ pub(super) fn name(op: &BackwardOp) -> &'static str {
         BackwardOp::AvgPool2d { .. } => "avg_pool2d_backward",
         BackwardOp::Conv2dWeight { .. } => "conv2d_weight_backward",
         BackwardOp::BatchNormTraining { .. } => "batch_norm_training_backward",
+        BackwardOp::LstmCell => "lstm_cell_backward",
     }
 }
 
@@ -143,6 +147,13 @@ pub(super) fn infer(backward: &BackwardOp, check: Check<'_>) -> Result<Specs> {
             let results = vision::infer(&VisionOp::BatchNormTraining { eps }, forward(&inputs))?;
             gradients(check, &inputs, &results[0], grad)
         }
+        BackwardOp::LstmCell => {
+            let ([.., by_hidden, by_cell], x) = (check.operands::<4>()?, &check.inputs);
+            let results = recurrent::infer(RecurrentOp::LstmCell, forward(&x[..2]))?;
+            check.same_dtype(by_hidden, [by_cell], Takes::Floats)?;
+            check.shaped("the cell's gradient", by_cell, results[1].shape())?;
+            gradients(check, &x[..2], &results[0], by_hidden)
+        }
     }
 }
 
@@ -186,7 +197,8 @@ pub(super) fn broadcast(op: &BackwardOp, call: &mut Broadcast<'_>) {
         | BackwardOp::MaxPool2d { .. }
         | BackwardOp::AvgPool2d { .. }
         | BackwardOp::Conv2dWeight { .. }
-        | BackwardOp::BatchNormTraining { .. } => {}
+        | BackwardOp::BatchNormTraining { .. }
+        | BackwardOp::LstmCell => {}
     }
 }
 
@@ -225,6 +237,7 @@ pub(super) fn decompose(op: &BackwardOp, inputs: &[Tensor]) -> Result<Vec<Tensor
             groups,
         } => weight_gradient(&widen(&inputs[0])?, kernel_size, window, groups, &last()?),
         BackwardOp::BatchNormTraining { eps } => return vision::batch::gradients(inputs, eps),
+        BackwardOp::LstmCell => return recurrent::lstm_gradients(inputs),
     };
     Ok(vec![gradient?])
 }

@@ -26,6 +26,7 @@ mod math;
 mod primitive;
 pub(crate) mod product;
 mod quantized;
+mod recurrent;
 mod reduction;
 pub(crate) mod resample;
 pub(crate) mod rules;
@@ -48,6 +49,7 @@ pub use primitive::{
 };
 pub use product::ProductOp;
 pub use quantized::{Activations, QuantizedOp};
+pub use recurrent::RecurrentOp;
 pub use reduction::{Reduction, ReductionOp};
 pub use resample::ResampleOp;
 use serde::{Deserialize, Serialize};
@@ -97,6 +99,8 @@ pub enum Op {
     Signal(SignalOp),
     /// Factoring square matrices.
     Linalg(LinalgOp),
+    /// The cells of recurrent nets.
+    Recurrent(RecurrentOp),
 }
 
 impl Op {
@@ -120,5 +124,5 @@ op_from!(
     ElementwiseOp => Elementwise, ReductionOp => Reduction, IndexOp => Index, ProductOp => Product,
     TransformerOp => Transformer, VisionOp => Vision, QuantizedOp => Quantized,
     BackwardOp => Backward, MathOp => Math, ResampleOp => Resample, SignalOp => Signal,
-    LinalgOp => Linalg
+    LinalgOp => Linalg, RecurrentOp => Recurrent
 );

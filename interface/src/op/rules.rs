@@ -8,7 +8,7 @@ use super::check::{Check, Specs, one};
 use super::primitive::BinaryOp;
 use super::{
     Op, backward, copy, create, elementwise, index, linalg, math, primitive, product, quantized,
-    reduction, resample, signal, transformer, view, vision,
+    recurrent, reduction, resample, signal, transformer, view, vision,
 };
 use crate::backend::{Buffer, Operand};
 use crate::dispatch;
@@ -38,6 +38,7 @@ impl Op {
             Self::Resample(op) => resample::name(op),
             Self::Signal(op) => signal::name(op),
             Self::Linalg(op) => linalg::name(op),
+            Self::Recurrent(op) => recurrent::name(*op),
         }
     }
 
@@ -80,6 +81,7 @@ pub(crate) fn outputs(op: &Op, inputs: &[Operand]) -> Result<Specs> {
         Op::Resample(op) => one(resample::infer(op, check)?),
         Op::Signal(op) => one(signal::infer(op, check)?),
         Op::Linalg(op) => one(linalg::infer(op, check)?),
+        Op::Recurrent(op) => recurrent::infer(*op, check)?,
         Op::Custom(call) => {
             let outputs = call
                 .definition()?
@@ -125,7 +127,7 @@ pub(crate) fn broadcast(
         Op::Quantized(op) => quantized::broadcast(op, &mut call),
         Op::Backward(op) => backward::broadcast(op, &mut call),
         Op::View(_) | Op::ToDevice | Op::Create(_) | Op::Custom(_) => {}
-        Op::Resample(_) | Op::Signal(_) | Op::Linalg(_) => {}
+        Op::Resample(_) | Op::Signal(_) | Op::Linalg(_) | Op::Recurrent(_) => {}
     }
     call.former
 }
@@ -169,6 +171,7 @@ pub(crate) fn decompose(
         Op::Resample(op) => resample::decompose(op, inputs, output).map(one),
         Op::Signal(op) => signal::decompose(*op, &inputs[0], output).map(one),
         Op::Linalg(op) => linalg::decompose(*op, inputs).map(one),
+        Op::Recurrent(op) => recurrent::decompose(*op, inputs),
     };
     let round = |(wide, output): (&Tensor, &Spec)| wide.cast(output.dtype());
     let rounded = results.and_then(|wide| wide.iter().zip(outputs).map(round).collect());

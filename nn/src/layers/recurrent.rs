@@ -1,5 +1,6 @@
 //! Recurrent layers, with PyTorch's parameters and order of gates.
 
+use tensorjack::op::RecurrentOp;
 use tensorjack::{CoreError, Result, Tensor};
 
 use super::layer::{check_size, in_layer};
@@ -299,12 +300,9 @@ impl Lstm {
         states: Option<[&Tensor; 2]>,
     ) -> Result<(Tensor, [Tensor; 2])> {
         self.stack.run(x, states, &|input, own, [_, cell]| {
-            let [input, forget, new, output] = gates(&input.add(own)?)?;
-            let cell = forget
-                .sigmoid()?
-                .mul(cell)?
-                .add(&input.sigmoid()?.mul(&new.tanh()?)?)?;
-            Ok([output.sigmoid()?.mul(&cell.tanh()?)?, cell])
+            let (op, gates) = (RecurrentOp::LstmCell.into(), input.add(own)?);
+            let next = Tensor::apply(&op, &[&gates, cell], gates.device())?;
+            each(|state| Ok(next[state].clone()))
         })
     }
 }

@@ -5,6 +5,7 @@ mod algebra;
 mod images;
 mod lanes;
 mod math;
+mod recurrent;
 
 use super::Entry;
 
@@ -14,6 +15,7 @@ pub fn entries() -> Vec<Entry> {
         lanes::entries(),
         images::entries(),
         algebra::entries(),
+        recurrent::entries(),
     ];
     parts.into_iter().flatten().collect()
 }
