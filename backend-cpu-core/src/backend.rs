@@ -12,7 +12,7 @@ use crate::composites;
 use crate::cpu::Cpu;
 use crate::input::Input;
 use crate::kernels::{copy, create, elementwise, index, order, product, reduce, scan};
-use crate::memory::out_of_memory;
+use crate::memory::reserve;
 use crate::parallel::caught;
 use crate::storage::{Bytes, Data, Storage};
 
@@ -45,9 +45,7 @@ impl Backend for Cpu {
             operand.layout().numel() * operand.dtype().size(),
         );
         let mut bytes = Vec::new();
-        bytes
-            .try_reserve_exact(len)
-            .map_err(|_| out_of_memory(len))?;
+        reserve(&mut bytes, len)?;
         bytes.extend_from_slice(&input.all()[..len]);
         Ok(bytes)
     }

@@ -7,7 +7,7 @@ use tensorjack::backend::Operand;
 use tensorjack::{CoreError, DType, Layout, Result};
 
 use crate::convert::{Wide, with_bits};
-use crate::memory::out_of_memory;
+use crate::memory::reserve;
 use crate::simd::Level;
 use crate::storage::{Bytes, Storage};
 use crate::walk::{Walk, copy_run};
@@ -42,10 +42,8 @@ fn room<T: Pod>(words: &mut Vec<u64>, len: usize) -> &mut [T] {
 /// Every read may need room, so a refusal unwinds to [`caught`](crate::parallel::caught) instead of being returned.
 #[cold]
 fn grow(words: &mut Vec<u64>, len: usize) {
-    if words.try_reserve(len - words.len()).is_err() {
-        resume_unwind(Box::new(out_of_memory(
-            len.saturating_mul(size_of::<u64>()),
-        )));
+    if let Err(error) = reserve(words, len) {
+        resume_unwind(Box::new(error));
     }
     words.resize(len, 0);
 }

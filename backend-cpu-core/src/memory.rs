@@ -91,29 +91,8 @@ impl Allocation {
     fn new(capacity: usize) -> Option<Self> {
         // SAFETY: the layout's size is at least a cache line, so it is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(Self::layout(capacity)?) })?;
-        let allocation = Self { start, capacity };
-        allocation.prefer_huge_pages();
-        Some(allocation)
-    }
-
-    /// Huge pages fault in far faster, and take fewer address translations. It is only a hint.
-    fn prefer_huge_pages(&self) {
-        #[cfg(target_os = "linux")]
-        {
-            const HUGE_PAGE: usize = 2 << 20;
-            let skipped = self.start.align_offset(HUGE_PAGE);
-            let len = self.capacity.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
-            if len > 0 {
-                // SAFETY: the range lies in this allocation, and the advice changes no contents.
-                unsafe {
-                    libc::madvise(
-                        self.start.as_ptr().add(skipped).cast(),
-                        len,
-                        libc::MADV_HUGEPAGE,
-                    )
-                };
-            }
-        }
+        prefer_huge_pages(start.as_ptr(), capacity);
+        Some(Self { start, capacity })
     }
 
     fn aligned(&self) -> *mut u8 {
@@ -206,6 +185,31 @@ fn allocate(len: usize) -> Result<Allocation> {
             })
     };
     allocation.ok_or_else(|| out_of_memory(len))
+}
+
+/// Gives `vector` room for `len` values.
+pub(crate) fn reserve<T>(vector: &mut Vec<T>, len: usize) -> Result<()> {
+    let bytes = len.saturating_mul(size_of::<T>());
+    vector
+        .try_reserve(len.saturating_sub(vector.len()))
+        .map_err(|_| out_of_memory(bytes))?;
+    prefer_huge_pages(vector.as_mut_ptr().cast(), bytes);
+    Ok(())
+}
+
+/// Huge pages fault in far faster, and take fewer address translations. It is only a hint.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+fn prefer_huge_pages(start: *mut u8, bytes: usize) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        let skipped = start.align_offset(HUGE_PAGE);
+        let len = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        if len > 0 {
+            // SAFETY: the advice changes neither the contents nor the mapping of any range.
+            unsafe { libc::madvise(start.wrapping_add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+        }
+    }
 }
 
 pub(crate) fn out_of_memory(bytes: usize) -> CoreError {

@@ -5,7 +5,7 @@ use tensorjack::{CoreError, Result, Spec};
 
 use super::copy::untransposed;
 use super::rows::{each_row, exponentiate};
-use super::{rows_a_task, vector};
+use super::{STRIP, rows_a_task, vector};
 use crate::cpu::Cpu;
 use crate::input::{Input, Scratch};
 use crate::parallel;
@@ -44,14 +44,15 @@ pub(crate) fn cross_entropy(
     let rows = |[read, room]: &mut [Scratch; 2], first: usize, losses: &mut [f32]| {
         for (row, loss) in (first..).zip(losses) {
             let Some(class) = classes[row] else { continue };
-            let (x, weights) = (
-                logits.read(cpu.level, row * len, len, read),
-                room.values(len),
-            );
-            weights.copy_from_slice(x);
+            let x = logits.read(cpu.level, row * len, len, read);
             *loss = dispatch!(cpu.level, simd => {
-                let peak = vector::peak(simd, x);
-                exponentiate(simd, weights, peak).ln() - (x[class] - peak)
+                let (peak, mut total) = (vector::peak(simd, x), 0.0);
+                for strip in x.chunks(STRIP) {
+                    let weights = room.values(strip.len());
+                    weights.copy_from_slice(strip);
+                    total += f64::from(exponentiate(simd, weights, peak));
+                }
+                total.ln() as f32 - (x[class] - peak)
             });
         }
         Ok(())

@@ -58,6 +58,7 @@ pub(crate) struct Level {
     rank: u8,
     path: Path,
     general: fearless_simd::Level,
+    is_recent_zen: bool,
 }
 
 /// Every level of this architecture, lowest first.
@@ -108,6 +109,7 @@ impl Level {
             rank: rank as u8,
             path,
             general,
+            is_recent_zen: NAMES[rank] == "avx512-bf16" && is_amd(),
         })
     }
 
@@ -144,11 +146,24 @@ impl Level {
         self.general
     }
 
+    /// Whether this is the highest level of an AMD Zen 4 or later, whose memory suits another order of reads.
+    #[inline]
+    pub(crate) fn is_recent_zen(self) -> bool {
+        self.is_recent_zen
+    }
+
     /// The 32-bit lanes in a vector of products.
     #[inline]
     pub(crate) fn lanes(self) -> usize {
         with_vectors!(self, isa => isa.lanes())
     }
+}
+
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 impl fmt::Display for Level {

@@ -136,7 +136,7 @@ impl Windows {
     }
 }
 
-/// Calls `work(planes, out, scratch)` with the same plane of each of `inputs`, and that of the result at zero.
+/// Calls `work(planes, out, scratch)` with the same plane of each of `inputs`, and that of the result.
 pub(super) fn each_plane<const N: usize>(
     cpu: &Cpu,
     inputs: &[Operand],
@@ -158,7 +158,6 @@ pub(super) fn each_plane<const N: usize>(
                         let len = area(input.shape());
                         *values = input.read(cpu.level, plane * len, len, read);
                     }
-                    out.fill(0.0);
                     work(planes, out, room);
                 }
                 Ok(())
@@ -180,6 +179,7 @@ pub(crate) fn avg_pool(
     );
     each_plane(cpu, inputs, output, |[x], out, [taken, ..]| {
         let taken = taken.values::<f32>(windows.counts[1]);
+        out.fill(0.0);
         windows.each_tap(|range, start| {
             copy_run(&x[start..], stride, &mut taken[..range.len()]);
             out[range]
@@ -211,6 +211,7 @@ pub(crate) fn avg_pool_backward(
             .zip(g)
             .zip(&divisors)
             .for_each(|((share, g), divisor)| *share = g / divisor);
+        out.fill(0.0);
         windows.each_tap(|range, start| {
             (0..)
                 .zip(&shares[range])

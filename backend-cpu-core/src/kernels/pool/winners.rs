@@ -75,22 +75,43 @@ pub(crate) fn max_pool_backward(
             let may_have_nan = vector::sum(simd, x).is_nan();
             search(simd, planes, &taps, [&firsts, &corners], may_have_nan, winners);
         });
+        // Only now, so that it is still in the first cache for the sums.
+        out.fill(0.0);
         let rows = winners
             .chunks(phases.size[1])
             .zip(g.chunks_exact(counts[1]));
+        let area = g.len();
         for (row, (winners, g)) in rows.enumerate() {
             // This loop touches little new memory, so the next plane's can come meanwhile.
             for line in row * lines_a_row..(row + 1) * lines_a_row {
                 next.iter()
                     .for_each(|plane| prefetch_far(plane.wrapping_add(line * LINE)));
             }
-            for (&winner, g) in winners.iter().zip(g) {
-                if let Some(sum) = out.get_mut(winner as usize) {
-                    *sum += g;
-                }
-            }
+            g.iter()
+                .step_by(LINE)
+                .for_each(|g| prefetch_far((&raw const *g).wrapping_add(area)));
+            add_at(&winners[..g.len()], g, out);
         }
     })
+}
+
+/// Adds each of `values` at its place, unless that is past the end.
+#[inline(always)]
+fn add_at(places: &[u32], values: &[f32], out: &mut [f32]) {
+    let mut add = |places: &[u32], values: &[f32]| {
+        for (&place, value) in places.iter().zip(values) {
+            if let Some(sum) = out.get_mut(place as usize) {
+                *sum += value;
+            }
+        }
+    };
+    // Reading a few places before any store spares each a wait for the store before it.
+    let ((places, last_places), (values, last_values)) =
+        (places.as_chunks::<4>(), values.as_chunks::<4>());
+    for (&places, &values) in places.iter().zip(values) {
+        add(&places, &values);
+    }
+    add(last_places, last_values);
 }
 
 /// A window goes to its first NaN, or else its first largest element.

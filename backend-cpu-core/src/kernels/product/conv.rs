@@ -194,9 +194,11 @@ pub(crate) fn conv2d(
             return by_planes(epilogue, out);
         }
         gathered(cpu, inputs, &Slide::of(window), groups, shape, out)?;
-        dispatch!(cpu.level, _ => for at in 0..out.len() {
-            epilogue.store(out[at], at, out);
-        });
+        if !matches!(epilogue, Epilogue::None) {
+            dispatch!(cpu.level, _ => for at in 0..out.len() {
+                epilogue.store(out[at], at, out);
+            });
+        }
         Ok(())
     })
 }

@@ -31,12 +31,13 @@ impl Strips {
         let (halo, row) = ((height - counts[0]) * counts[1], |tap: usize| {
             tap / pitch % height
         });
-        let every_channel = |offsets: &[usize]| {
+        let every_channel = |offsets: &[usize]| -> Vec<_> {
             let planes = (0..channels).map(|channel| channel * phases.len());
             planes
                 .flat_map(|plane| offsets.iter().map(move |offset| plane + offset))
                 .collect()
         };
+        let offsets = every_channel(taps);
         let mut tops = Vec::from_iter(taps.iter().map(|&tap| tap - row(tap) * pitch));
         tops.sort_unstable();
         tops.dedup();
@@ -44,8 +45,8 @@ impl Strips {
             let in_block = even_parts(channels * taps.len(), most, 1, 1);
             let steps = (0..in_block).map(|step| [step, 0]).collect();
             return Self {
-                sources: every_channel(taps),
-                offsets: every_channel(taps),
+                sources: offsets.clone(),
+                offsets,
                 halo: 0,
                 steps,
                 in_block,
@@ -63,7 +64,7 @@ impl Strips {
         });
         Self {
             sources: every_channel(&tops),
-            offsets: every_channel(taps),
+            offsets,
             halo,
             steps: steps.collect(),
             in_block,

@@ -45,16 +45,20 @@ pub(super) fn multiply(
     )
 }
 
-/// Each lane takes its own range of rows, and so reads one long stream.
+/// Each lane takes its own range of rows, and so reads one long stream. On a recent Zen, small
+/// blocks come faster if the lanes take neighbouring rows, and ask for the next such rows meanwhile.
 pub(super) fn dots<F: Format>(level: Level, x: &[Rounded], rows: &[u8], out: &mut [f32]) {
     let (lanes, row_bytes) = (level.lanes(), x.len() / F::RUNS * F::BYTES);
     let (mut done, mut sums) = (0, [0.0; MAX_LANES]);
     while done < out.len() {
-        // An odd distance keeps the streams out of one another's cache sets.
-        let apart = ((out.len() - done) / lanes - 1) | 1;
+        let (apart, ahead) = match F::RUNS == 1 && level.is_recent_zen() {
+            true => (1, lanes * row_bytes),
+            // An odd distance keeps the streams out of one another's cache sets.
+            false => (((out.len() - done) / lanes - 1) | 1, PREFETCH_BYTES),
+        };
         for first in done..done + apart {
             let rows = &rows[first * row_bytes..];
-            with_isa!(level, isa => side_by_side::<_, F>(isa, x, rows, apart * row_bytes).store(&mut sums));
+            with_isa!(level, isa => side_by_side::<_, F>(isa, x, rows, apart * row_bytes, ahead).store(&mut sums));
             for (lane, &sum) in sums[..lanes].iter().enumerate() {
                 out[first + lane * apart] = sum;
             }
@@ -63,9 +67,16 @@ pub(super) fn dots<F: Format>(level: Level, x: &[Rounded], rows: &[u8], out: &mu
     }
 }
 
-/// The dot product of `x` with a row in each lane. The rows start `stride` bytes apart.
+/// The dot product of `x` with a row in each lane. The rows start `stride` bytes apart, and
+/// each lane asks for what lies `ahead` bytes on.
 #[inline(always)]
-fn side_by_side<I: Isa, F: Format>(isa: I, x: &[Rounded], rows: &[u8], stride: usize) -> I::Vector {
+fn side_by_side<I: Isa, F: Format>(
+    isa: I,
+    x: &[Rounded],
+    rows: &[u8],
+    stride: usize,
+    ahead: usize,
+) -> I::Vector {
     let (run_bytes, mut sums) = (F::BYTES / F::RUNS, [[isa.splat(0)]]);
     // Where two runs fit a cache line, each prefetches for half of the lanes.
     let turns = if run_bytes <= 32 { 2 } else { 1 };
@@ -83,7 +94,7 @@ fn side_by_side<I: Isa, F: Format>(isa: I, x: &[Rounded], rows: &[u8], stride: u
                     &mut sums,
                 );
                 let (lanes, turn) = (isa.lanes() / turns, (block * F::RUNS + index) % turns);
-                let ahead = PREFETCH_BYTES + index * run_bytes + turn * lanes * stride;
+                let ahead = ahead + index * run_bytes + turn * lanes * stride;
                 let ahead = bytes.as_ptr().wrapping_add(ahead);
                 for lane in 0..lanes {
                     prefetch(ahead.wrapping_add(lane * stride));
