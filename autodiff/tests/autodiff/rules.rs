@@ -301,8 +301,8 @@ fn gradients_that_arrive_in_pieces() {
     });
     // Enough steps that the weight's products are summed more than once.
     check(&[&[1, 6], &[6, 6]], |x| {
-        (0..8).try_fold(x[0].clone(), |state, _| {
-            state.linear(&x[1], None)?.mul(0.4)?.tanh()
+        (0..50).try_fold(x[0].clone(), |state, _| {
+            state.linear(&x[1], None)?.mul(0.02)?.tanh()?.add(&state)
         })
     });
 }

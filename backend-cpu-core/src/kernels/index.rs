@@ -85,6 +85,29 @@ impl<'a> Targets<'a> {
         Ok(())
     }
 
+    /// Adds each `row` elements of `source` from where the first of them points.
+    fn add_rows<W: Wide + Ring>(
+        &self,
+        row: usize,
+        source: &Input<'_>,
+        out: &mut [W],
+    ) -> Result<()> {
+        let [indices, values] = &mut <[Scratch; 2]>::default();
+        (0..self.index.layout.numel())
+            .step_by(row)
+            .try_for_each(|start| {
+                self.visit(start, 1, indices, |_, target| {
+                    for (strip, out) in out[target..][..row].chunks_mut(STRIP).enumerate() {
+                        let values =
+                            source.read(self.level, start + strip * STRIP, out.len(), values);
+                        out.iter_mut()
+                            .zip(values)
+                            .for_each(|(sum, &value)| *sum = sum.plus(value));
+                    }
+                })
+            })
+    }
+
     /// Calls `put(target, value)` for each element of the source, in order, so that the last wins.
     fn scatter<T: Pod>(
         &self,
@@ -142,11 +165,18 @@ pub(crate) fn scatter(
             })
         });
     }
+    // As in an embedding's gradient, one index may stand for a whole row.
+    let mut inner = inputs[1].layout().dims().zip(x.shape()).skip(dim + 1);
+    let row = Some(around(x.shape(), dim)[2])
+        .filter(|&row| row >= 16 && inner.all(|(own, &size)| own == (size, 0)));
     with_wide!(x.dtype, W => {
         let sums = cpu.filled(layout.numel() * size_of::<W>(), |out| {
             let (out, scratch): (&mut [W], _) = (cast_slice_mut(out), &mut Scratch::default());
             for (strip, out) in out.chunks_mut(STRIP).enumerate() {
                 out.copy_from_slice(x.read(level, strip * STRIP, out.len(), scratch));
+            }
+            if let Some(row) = row {
+                return targets.add_rows(row, &source, out);
             }
             targets.scatter(|start, len, scratch, visit| visit(source.read(level, start, len, scratch)), |target, value| out[target] = out[target].plus(value))
         })?;
@@ -154,10 +184,10 @@ pub(crate) fn scatter(
     })
 }
 
-/// The slices of the first operand along `dim` at each element of the second.
 /// One slice of at least this size shares its source's memory, as a view does.
 const SHARED_BYTES: usize = 64 << 10;
 
+/// The slices of the first operand along `dim` at each element of the second.
 pub(crate) fn select(cpu: &Cpu, origin: &str, inputs: &[Operand], dim: usize) -> Result<Buffer> {
     let (x, index, scratch) = (
         Input::new(&inputs[0])?,

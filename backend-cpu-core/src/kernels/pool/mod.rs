@@ -1,5 +1,6 @@
 //! Pooling, and its gradients.
 
+mod halving;
 mod winners;
 
 use std::ops::Range;

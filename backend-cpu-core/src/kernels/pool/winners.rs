@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{Result, Spec};
 
-use super::{Windows, each_plane};
+use super::{Windows, each_plane, halving};
 use crate::cpu::Cpu;
 use crate::kernels::phases::Phases;
 use crate::kernels::vector::{self, MAX_LANES, prefetch_far, splat};
@@ -64,7 +64,11 @@ pub(crate) fn max_pool_backward(
     };
     let taps = Vec::from_iter((0..).map(offset).zip(phases.taps.iter().copied()));
     let lines_a_row = (image[0] * image[1]).div_ceil(counts[0] * LINE);
+    let halves = halving::suits(&windows);
     each_plane(cpu, inputs, output, |[x, g], out, [winners, planes, _]| {
+        if halves && dispatch!(cpu.level, simd => halving::gradient(simd, &windows, [x, g], out)) {
+            return;
+        }
         let (winners, planes) = (
             winners.values::<u32>(len),
             planes.values::<f32>(phases.len() + BLOCK),

@@ -298,6 +298,19 @@ pub fn max_pool2d() -> Vec<Form> {
     let mut forms: Vec<_> = Pool::all().iter().chain(&dilated).map(Pool::max).collect();
     let main = forms[0].clone();
     forms.extend(main.non_finite(4));
+    for (label, side) in [("halving", 2), ("halving-overlapping", 3)] {
+        let sizes = [[side; 2], [2; 2], [side - 2; 2]];
+        let call = Pool::new(Floats, label, [2, 3, 6, 76], sizes, [3, 38]).max();
+        let unusual = [
+            ("ties", Fill::Ties),
+            ("nan", Fill::Sprinkled(NAN, 400)),
+            ("minus-infinity", Fill::Cycle(HIDDEN)),
+        ];
+        forms.extend(
+            unusual.map(|(kind, fill)| call.variant(Once, format!("{label}-{kind}")).fill(0, fill)),
+        );
+        forms.push(call);
+    }
     forms.extend([
         main.with_wide_gradient(1),
         main.variant(Floats, "ties").fill(0, Fill::Ties),
