@@ -7,9 +7,6 @@ use std::mem::take;
 
 use tensorjack::{Result, Spec, Tensor};
 
-/// Factors of up to this many elements may outweigh their product: one deep product is quicker than several.
-const FEW_FACTORS: usize = 1 << 22;
-
 /// What a rule gives for one operand.
 #[derive(Clone)]
 pub(crate) enum Gradient {
@@ -34,7 +31,7 @@ impl Slice {
     }
 }
 
-/// All that has arrived so far. The pieces never take much more room than the tensor, or than [`FEW_FACTORS`].
+/// All that has arrived so far. The pieces never take much more room than the tensor.
 #[derive(Default)]
 pub(crate) struct Sum {
     whole: Option<Tensor>,
@@ -60,8 +57,7 @@ impl Sum {
                 let size = pair[0].numel() + pair[1].numel();
                 self.factors += size;
                 self.products.push(pair);
-                let room = FEW_FACTORS.clamp(2 * spec.numel(), spec.numel().saturating_mul(16));
-                match 2 * size < spec.numel() && self.factors < room {
+                match 2 * size < spec.numel() && self.factors < 2 * spec.numel() {
                     true => Ok(()),
                     false => self.multiply(spec),
                 }

@@ -43,6 +43,8 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Vision(VisionOp::Conv3d { groups, .. }) => second(0) / groups >= conv::LEAST_FILTERS,
         _ => false,
     };
+    let has_rows =
+        matches!(*first.shape(), [steps, batch, _] if steps * batch >= recurrent::LEAST_ROWS);
     let has_short_planes = first.shape().iter().skip(2).product::<usize>() < u32::MAX as usize;
     let has_phases = match *op {
         Op::Vision(VisionOp::Conv2d { window, .. } | VisionOp::Conv2dRelu { window, .. }) => {
@@ -123,8 +125,8 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Transformer(TransformerOp::CrossEntropy { ignore_index }) => {
             run(&|cpu, x, out| loss::cross_entropy(cpu, x, ignore_index, out))
         }
-        Op::Recurrent(RecurrentOp::LstmCell) => {
-            run_all(&|cpu, x, out| recurrent::lstm_cell(cpu, x, out))
+        Op::Recurrent(RecurrentOp::Lstm) if has_rows => {
+            run_all(&|cpu, x, out| recurrent::lstm(cpu, x, out))
         }
         Op::Vision(VisionOp::Conv2d { window, groups }) if has_phases => {
             run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, false, out))
@@ -190,8 +192,8 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Backward(BackwardOp::CrossEntropy { ignore_index }) => {
             run(&|cpu, x, out| loss::cross_entropy_backward(cpu, x, ignore_index, out))
         }
-        Op::Backward(BackwardOp::LstmCell) => {
-            run_all(&|cpu, x, out| recurrent::lstm_cell_backward(cpu, x, out))
+        Op::Backward(BackwardOp::Lstm) if has_rows => {
+            run_all(&|cpu, x, out| recurrent::lstm_backward(cpu, x, out))
         }
         Op::Backward(BackwardOp::LayerNorm { eps }) => {
             run(&|cpu, x, out| norm::rows_backward(cpu, x, eps, true, out))

@@ -62,7 +62,7 @@ pub(crate) fn for_op(
         Op::Vision(vision) => vision::composite(vision, &call),
         Op::Math(math) => math::rule(*math, &call),
         Op::Linalg(linalg) => linalg::rule(*linalg, &call),
-        Op::Recurrent(RecurrentOp::LstmCell) => Some(recurrent::lstm_cell(&call)),
+        Op::Recurrent(RecurrentOp::Lstm) => recurrent::lstm(&call),
         _ => None,
     };
     rule.or_else(|| op.is_composite().then(|| decomposed::rule(&call)))

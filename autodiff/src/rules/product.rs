@@ -8,7 +8,7 @@ use super::call::{Call, partial, pass};
 use crate::sums::Gradient;
 
 /// `x` as a matrix whose rows run along its last dim.
-fn as_rows(x: &Tensor) -> Result<Tensor> {
+pub(super) fn as_rows(x: &Tensor) -> Result<Tensor> {
     let (leading, last) = x.shape().split_at(x.rank() - 1);
     x.reshape([leading.iter().product(), last[0]])
 }

@@ -268,15 +268,13 @@ fn vision_ops() {
 }
 
 #[test]
-fn an_lstm_cell_through_either_result_or_both() {
-    for used in [0..1, 1..2, 0..2] {
-        check(&[&[2, 12], &[2, 3]], |x| {
-            let states = Tensor::apply(
-                &RecurrentOp::LstmCell.into(),
-                &[&x[0], &x[1]],
-                x[0].device(),
-            )?;
-            Tensor::cat(&states[used.clone()], 0)
+fn an_lstm_through_each_result() {
+    for used in [0..1, 1..2, 0..2, 0..3] {
+        check(&[&[3, 2, 8], &[8, 2], &[2, 2], &[2, 2]], |x| {
+            let op = RecurrentOp::Lstm.into();
+            let results = Tensor::apply(&op, &Vec::from_iter(x), x[0].device())?;
+            let flat = results[used.clone()].iter().map(|it| it.reshape([-1]));
+            Tensor::cat(&flat.collect::<Result<Vec<_>>>()?, 0)
         });
     }
 }
@@ -301,8 +299,8 @@ fn gradients_that_arrive_in_pieces() {
     });
     // Enough steps that the weight's products are summed more than once.
     check(&[&[1, 6], &[6, 6]], |x| {
-        (0..50).try_fold(x[0].clone(), |state, _| {
-            state.linear(&x[1], None)?.mul(0.02)?.tanh()?.add(&state)
+        (0..8).try_fold(x[0].clone(), |state, _| {
+            state.linear(&x[1], None)?.mul(0.4)?.tanh()
         })
     });
 }

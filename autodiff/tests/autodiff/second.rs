@@ -41,9 +41,9 @@ fn of_each_way_that_a_rule_keeps_what_it_needs() {
     check(&[&[3, 2, 2], &[2], &[2]], |x| {
         x[0].batch_norm_training(&x[1], &x[2], 0.1)?[0].tanh()
     });
-    check(&[&[2, 8], &[2, 2]], |x| {
-        let op = RecurrentOp::LstmCell.into();
-        Tensor::cat(&Tensor::apply(&op, &[&x[0], &x[1]], x[0].device())?, 0)
+    check(&[&[2, 1, 8], &[8, 2], &[1, 2], &[1, 2]], |x| {
+        let op = RecurrentOp::Lstm.into();
+        Ok(Tensor::apply(&op, &Vec::from_iter(x), x[0].device())?.swap_remove(0))
     });
     use Tensor as T;
     for op in [

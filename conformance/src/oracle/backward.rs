@@ -4,7 +4,7 @@ use tensorjack::op::{self, BackwardOp};
 
 use super::bound::{Estimate, Precision, Sum};
 use super::channel_norm::batch_norm_gradients;
-use super::recurrent::lstm_cell_gradients;
+use super::recurrent::lstm_gradients;
 use super::reduce::moments;
 use super::transformer::{attention_weights, cross_entropy, layer_norm, rms_norm, scores, softmax};
 use super::vision::{Window, padded_size, places};
@@ -82,8 +82,8 @@ pub fn apply(op: &BackwardOp, args: &[&Array]) -> Result<Vec<Estimate>, String> 
         (&BackwardOp::BatchNormTraining { eps }, [x, grad, weight]) => {
             return Ok(batch_norm_gradients(x, grad, weight, eps).into());
         }
-        (BackwardOp::LstmCell, &[gates, cell, by_hidden, by_cell]) => {
-            return Ok(lstm_cell_gradients([gates, cell, by_hidden, by_cell]).into());
+        (BackwardOp::Lstm, &[gates, weight, cells, by_hiddens, by_cells]) => {
+            return Ok(lstm_gradients([gates, weight, cells, by_hiddens, by_cells]).into());
         }
         _ => return Err(format!("the oracle does not know {op:?}")),
     };

@@ -121,10 +121,10 @@ fn apply(call: &Call, args: &[&Array]) -> Result<Vec<Estimate>, String> {
         ) => return backward::apply(op, args),
         (
             Call::Apply {
-                spec: Op::Recurrent(RecurrentOp::LstmCell),
+                spec: Op::Recurrent(RecurrentOp::Lstm),
             },
-            [gates, cell],
-        ) => return Ok(recurrent::lstm_cell(gates, cell).into()),
+            &[x, weight, hidden, cell],
+        ) => return Ok(recurrent::lstm([x, weight, hidden, cell]).into()),
         (
             &Call::Apply {
                 spec:

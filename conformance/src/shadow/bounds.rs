@@ -30,6 +30,8 @@ pub(super) fn starts_rough(op: &Op) -> bool {
                     | VisionOp::ConvTranspose2d { .. }
                     | VisionOp::Conv3d { .. }
             )
+            | Op::Recurrent(_)
+            | Op::Backward(BackwardOp::Lstm)
             | Op::Signal(_)
             | Op::Linalg(_)
             | Op::Quantized(

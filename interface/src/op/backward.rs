@@ -8,14 +8,13 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use super::broadcast::Broadcast;
-use super::check::{Check, Specs, Takes};
+use super::check::{Check, Specs};
 use super::primitive::ScatterMode;
-use super::recurrent::{self, RecurrentOp};
 use super::steps::widen;
 use super::transformer::{TransformerOp, ignored};
 use super::vision::patches::{divisors, weight_gradient, windows};
 use super::vision::{VisionOp, Window};
-use super::{attention_backward, transformer, vision};
+use super::{attention_backward, recurrent, transformer, vision};
 use crate::backend::{Buffer, Operand};
 use crate::error::require;
 use crate::shape::{checked_numel, with_size};
@@ -60,8 +59,9 @@ pub enum BackwardOp {
     },
     /// `(x, grad, weight)`: the gradients of `x`, the weight and the bias, from that of the first result.
     BatchNormTraining { eps: f64 },
-    /// `(gates, cell, grad_hidden, grad_cell)`: the gradients of `gates` and `cell`, from those of both results.
-    LstmCell,
+    /// `(gates, weight, cells, grad_hiddens, grad_cells)`, all of one dtype: the gradients of `x` and
+    /// of the first two states, from those of all the states. `gates` and `cells` are the op's results.
+    Lstm,
 }
 
 pub(super) fn name(op: &BackwardOp) -> &'static str {
@@ -74,7 +74,7 @@ pub(super) fn name(op: &BackwardOp) -> &'static str {
         BackwardOp::AvgPool2d { .. } => "avg_pool2d_backward",
         BackwardOp::Conv2dWeight { .. } => "conv2d_weight_backward",
         BackwardOp::BatchNormTraining { .. } => "batch_norm_training_backward",
-        BackwardOp::LstmCell => "lstm_cell_backward",
+        BackwardOp::Lstm => "lstm_backward",
     }
 }
 
@@ -147,13 +147,7 @@ pub(super) fn infer(backward: &BackwardOp, check: Check<'_>) -> Result<Specs> {
             let results = vision::infer(&VisionOp::BatchNormTraining { eps }, forward(&inputs))?;
             gradients(check, &inputs, &results[0], grad)
         }
-        BackwardOp::LstmCell => {
-            let ([.., by_hidden, by_cell], x) = (check.operands::<4>()?, &check.inputs);
-            let results = recurrent::infer(RecurrentOp::LstmCell, forward(&x[..2]))?;
-            check.same_dtype(by_hidden, [by_cell], Takes::Floats)?;
-            check.shaped("the cell's gradient", by_cell, results[1].shape())?;
-            gradients(check, &x[..2], &results[0], by_hidden)
-        }
+        BackwardOp::Lstm => recurrent::infer_lstm_gradients(check),
     }
 }
 
@@ -198,7 +192,7 @@ pub(super) fn broadcast(op: &BackwardOp, call: &mut Broadcast<'_>) {
         | BackwardOp::AvgPool2d { .. }
         | BackwardOp::Conv2dWeight { .. }
         | BackwardOp::BatchNormTraining { .. }
-        | BackwardOp::LstmCell => {}
+        | BackwardOp::Lstm => {}
     }
 }
 
@@ -237,7 +231,7 @@ pub(super) fn decompose(op: &BackwardOp, inputs: &[Tensor]) -> Result<Vec<Tensor
             groups,
         } => weight_gradient(&widen(&inputs[0])?, kernel_size, window, groups, &last()?),
         BackwardOp::BatchNormTraining { eps } => return vision::batch::gradients(inputs, eps),
-        BackwardOp::LstmCell => return recurrent::lstm_gradients(inputs),
+        BackwardOp::Lstm => return recurrent::lstm_gradients(inputs),
     };
     Ok(vec![gradient?])
 }

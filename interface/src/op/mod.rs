@@ -99,7 +99,7 @@ pub enum Op {
     Signal(SignalOp),
     /// Factoring square matrices.
     Linalg(LinalgOp),
-    /// The cells of recurrent nets.
+    /// Recurrent layers.
     Recurrent(RecurrentOp),
 }
 

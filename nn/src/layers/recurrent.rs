@@ -5,7 +5,7 @@ use tensorjack::{CoreError, Result, Tensor};
 
 use super::layer::{check_size, in_layer};
 use crate::settings::check_sizes;
-use crate::{Builder, Dropout, Init, Parameter, impl_module};
+use crate::{Builder, Dropout, Init, Parameter, ParameterValue, impl_module};
 
 const GRU_GATES: usize = 3;
 
@@ -93,6 +93,14 @@ impl Direction {
             biases = vec![first.add(second)?];
         }
         let projected = x.linear(&self.weights[0], biases.first())?;
+        // Only an LSTM has two states. Its op takes a plain weight, and repays itself over several steps.
+        if let ([hidden, cell], ParameterValue::Dense(weight)) =
+            (&mut states[..], self.weights[1].value())
+            && weight.dtype() == x.dtype()
+            && x.size(0)? > 1
+        {
+            return whole_lstm(&projected, weight, [hidden, cell], backwards);
+        }
         let steps = (0..x.size(0)?).map(|step| projected.select(0, step));
         let mut steps = steps.collect::<Result<Vec<_>>>()?;
         let count = steps.len();
@@ -107,6 +115,23 @@ impl Direction {
         }
         Tensor::stack(&steps, 0)
     }
+}
+
+fn whole_lstm(
+    projected: &Tensor,
+    weight: &Tensor,
+    [hidden, cell]: [&mut Tensor; 2],
+    backwards: bool,
+) -> Result<Tensor> {
+    let turned = |x: Tensor| if backwards { x.flip([0]) } else { Ok(x) };
+    let (x, steps) = (turned(projected.clone())?, projected.size(0)?);
+    let all = Tensor::apply(
+        &RecurrentOp::Lstm.into(),
+        &[&x, weight, hidden, cell],
+        x.device(),
+    )?;
+    (*hidden, *cell) = (all[0].select(0, steps)?, all[1].select(0, steps)?);
+    turned(all[0].narrow(0, 1, steps)?)
 }
 
 #[derive(Debug, Clone)]
@@ -300,9 +325,12 @@ impl Lstm {
         states: Option<[&Tensor; 2]>,
     ) -> Result<(Tensor, [Tensor; 2])> {
         self.stack.run(x, states, &|input, own, [_, cell]| {
-            let (op, gates) = (RecurrentOp::LstmCell.into(), input.add(own)?);
-            let next = Tensor::apply(&op, &[&gates, cell], gates.device())?;
-            each(|state| Ok(next[state].clone()))
+            let [input, forget, new, output] = gates(&input.add(own)?)?;
+            let cell = forget
+                .sigmoid()?
+                .mul(cell)?
+                .add(&input.sigmoid()?.mul(&new.tanh()?)?)?;
+            Ok([output.sigmoid()?.mul(&cell.tanh()?)?, cell])
         })
     }
 }

@@ -333,8 +333,8 @@ impl Form {
             "attention_backward" => &["grad_q", "grad_k", "grad_v"],
             "batch_norm_training" => &["y", "mean", "variance"],
             "batch_norm_training_backward" => &["grad_x", "grad_weight", "grad_bias"],
-            "lstm_cell" => &["hidden", "cell"],
-            "lstm_cell_backward" => &["grad_gates", "grad_cell"],
+            "lstm" => &["hiddens", "cells", "gates"],
+            "lstm_backward" => &["grad_x", "grad_hidden", "grad_cell"],
             _ => &["y"],
         };
         case.outputs = out.iter().map(|name| name.to_string()).collect();
