@@ -157,6 +157,30 @@ fn recurrent_layers() -> Result<()> {
 }
 
 #[test]
+fn an_lstm_fed_a_step_at_a_time_gives_what_it_does_at_once() -> Result<()> {
+    let options = RecurrentOptions::new(3, 70).with_layers(2);
+    let lstm = Lstm::new(&Builder::seeded(1, &device()), options)?;
+    let x = Tensor::randn([2, 40, 3], 2, DType::F32, &device())?;
+    let (whole, last) = lstm.forward(&x, None)?;
+    let (mut outputs, mut states) = (Vec::new(), None::<[Tensor; 2]>);
+    for step in 0..40 {
+        let given = states.as_ref().map(<[_; 2]>::each_ref);
+        let (output, next) = lstm.forward(&x.narrow(1, step, 1)?, given)?;
+        outputs.push(output);
+        states = Some(next);
+    }
+    assert_close(
+        &values(&Tensor::cat(&outputs, 1)?),
+        &values(&whole),
+        "outputs",
+    );
+    for (own, last) in states.unwrap().iter().zip(&last) {
+        assert_close(&values(own), &values(last), "states");
+    }
+    Ok(())
+}
+
+#[test]
 fn attention_and_transformers() -> Result<()> {
     let seen = Tensor::from_vec(
         Vec::from_iter((0..8).map(|it| it != 7)),
