@@ -1,5 +1,8 @@
 //! The norms of rows and of channels, and their gradients.
 
+use std::array::from_fn;
+use std::iter::once;
+
 use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{Result, Spec};
@@ -27,14 +30,29 @@ impl Moments {
     /// An RMS norm is not `centred`. `out` is only prefetched.
     #[inline(always)]
     fn of<S: Simd>(simd: S, x: &[f32], out: *const f32, eps: f64, centred: bool) -> Self {
-        let share = 1.0 / x.len() as f64;
-        let mean = if centred {
-            (vector::sum(simd, x) * share) as f32
-        } else {
-            0.0
-        };
-        // This pass reads the cache alone, so the next row and the result can come from memory.
-        let [offset, squares] = vector::moments_about(simd, x, mean, [x.as_ptr_range().end, out]);
+        // The second pass reads the cache alone, so the next row and the result can come from memory.
+        Self::of_parts(simd, once((x, [x.as_ptr_range().end, out])), eps, centred)
+    }
+
+    /// Each part comes with what to prefetch while it is read again.
+    #[inline(always)]
+    fn of_parts<'a, S: Simd>(
+        simd: S,
+        parts: impl Iterator<Item = (&'a [f32], [*const f32; 2])> + Clone,
+        eps: f64,
+        centred: bool,
+    ) -> Self {
+        let (mut len, mut total, mut offset, mut squares) = (0, 0.0, 0.0, 0.0);
+        for (x, _) in parts.clone() {
+            len += x.len();
+            total += if centred { vector::sum(simd, x) } else { 0.0 };
+        }
+        let share = 1.0 / len as f64;
+        let mean = if centred { (total * share) as f32 } else { 0.0 };
+        for (x, wanted_next) in parts {
+            let own = vector::moments_about(simd, x, mean, wanted_next);
+            (offset, squares) = (offset + own[0], squares + own[1]);
+        }
         let rest = if centred { offset * share } else { 0.0 };
         let variance = maximum(squares * share - rest * rest, 0.0);
         Self {
@@ -96,7 +114,7 @@ fn values(cpu: &Cpu, vector: Option<&Operand>) -> Result<Option<Vec<f32>>> {
 
 /// The values of vectors that the op's rules require.
 fn required<const N: usize>(cpu: &Cpu, vectors: &[Operand]) -> Result<[Vec<f32>; N]> {
-    let mut all = std::array::from_fn(|_| Vec::new());
+    let mut all = from_fn(|_| Vec::new());
     for (out, vector) in all.iter_mut().zip(vectors) {
         *out = values(cpu, Some(vector))?.unwrap_or_default();
     }
@@ -214,13 +232,16 @@ pub(crate) fn channels(cpu: &Cpu, inputs: &[Operand], eps: f64, output: &Spec) -
     })
 }
 
-/// Calls `work(channel, values, out, scratch)` with all values of one channel of each of `inputs`.
-/// The results are what it writes, and then each of the two numbers that it gives.
+/// Some values of one channel of each operand, and their place in the result.
+type Part<'a, const N: usize> = ([&'a [f32]; N], &'a mut [f32]);
+
+/// Calls `work(channel, parts, scratch)` with all values of each channel: large planes where they lie,
+/// and small ones gathered. The results are what it writes, and then each of the two numbers that it gives.
 fn each_channel<const N: usize>(
     cpu: &Cpu,
     inputs: &[Operand],
     outputs: &[Spec],
-    work: impl Fn(usize, [&[f32]; N], &mut [f32], &mut Scratch) -> [f32; 2] + Sync,
+    work: impl Fn(usize, &mut [Part<'_, N>], &mut Scratch) -> [f32; 2] + Sync,
 ) -> Result<Vec<Buffer>> {
     let [batch, channels, plane] = around(outputs[0].shape(), 1);
     let dense = inputs[..N]
@@ -242,6 +263,18 @@ fn each_channel<const N: usize>(
             |[gathered, room]: &mut [Scratch; 2], first, chunk| {
                 for (channel, numbers) in (first..).zip(chunk) {
                     let starts = || (0..batch).map(|image| (image * channels + channel) * plane);
+                    // SAFETY: each channel is in one task, and its planes are its own.
+                    let out = |start| unsafe { out.slice(start, plane) };
+                    if plane >= STRIP / 2 {
+                        let part = |start| {
+                            (
+                                from_fn(|at| &dense[at].elements()[start..][..plane]),
+                                out(start),
+                            )
+                        };
+                        *numbers = work(channel, &mut Vec::from_iter(starts().map(part)), room);
+                        continue;
+                    }
                     let (result, values) = gathered.values::<f32>((N + 1) * len).split_at_mut(len);
                     for (values, input) in values.chunks_exact_mut(len).zip(&dense) {
                         let all = input.elements();
@@ -250,15 +283,10 @@ fn each_channel<const N: usize>(
                             .zip(starts())
                             .for_each(|(out, start)| copy(&all[start..][..plane], out));
                     }
-                    *numbers = work(
-                        channel,
-                        std::array::from_fn(|at| &values[at * len..][..len]),
-                        result,
-                        room,
-                    );
+                    let whole = (from_fn(|at| &values[at * len..][..len]), &mut *result);
+                    *numbers = work(channel, &mut [whole], room);
                     for (values, start) in result.chunks_exact(plane).zip(starts()) {
-                        // SAFETY: each channel is in one task, and its planes are its own.
-                        copy(values, unsafe { out.slice(start, plane) });
+                        copy(values, out(start));
                     }
                 }
                 Ok(())
@@ -292,11 +320,14 @@ pub(crate) fn batch(
     outputs: &[Spec],
 ) -> Result<Vec<Buffer>> {
     let [weight, bias] = required(cpu, &inputs[1..])?;
-    each_channel(cpu, inputs, outputs, |channel, [x], out, _| {
+    each_channel(cpu, inputs, outputs, |channel, parts, _| {
         let (weight, bias) = (weight[channel], bias[channel]);
         dispatch!(cpu.level, simd => {
-            let moments = Moments::of(simd, x, out.as_ptr(), eps, true);
-            out.iter_mut().zip(x).for_each(|(out, &x)| *out = moments.normal(x) * weight + bias);
+            let all = parts.iter().map(|([x], out)| (*x, [x.as_ptr_range().end, out.as_ptr()]));
+            let moments = Moments::of_parts(simd, all, eps, true);
+            for ([x], out) in parts {
+                out.iter_mut().zip(*x).for_each(|(out, &x)| *out = moments.normal(x) * weight + bias);
+            }
             let [mean, rest] = moments.mean;
             [if mean.is_finite() { mean + rest } else { mean }, moments.variance as f32]
         })
@@ -310,11 +341,18 @@ pub(crate) fn batch_backward(
     outputs: &[Spec],
 ) -> Result<Vec<Buffer>> {
     let [weight] = required(cpu, &inputs[2..])?;
-    each_channel(cpu, inputs, outputs, |channel, [x, g], out, room| {
+    each_channel(cpu, inputs, outputs, |channel, parts, room| {
         dispatch!(cpu.level, simd => {
-            let moments = Moments::of(simd, x, out.as_ptr(), eps, true);
-            let sums = moments.sums(simd, x, g, room);
-            moments.gradient(x, g, sums.map(|sum| (sum / x.len() as f64) as f32), weight[channel], out);
+            let all = parts.iter().map(|([x, g], out)| (*x, [g.as_ptr(), out.as_ptr()]));
+            let (moments, mut sums) = (Moments::of_parts(simd, all, eps, true), [0.0; 2]);
+            for ([x, g], _) in &*parts {
+                let own = moments.sums(simd, x, g, room);
+                sums = [sums[0] + own[0], sums[1] + own[1]];
+            }
+            let len = (parts.len() * parts[0].1.len()) as f64;
+            for ([x, g], out) in parts {
+                moments.gradient(x, g, sums.map(|sum| (sum / len) as f32), weight[channel], out);
+            }
             [sums[1] as f32, sums[0] as f32]
         })
     })

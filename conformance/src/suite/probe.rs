@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tensorjack::backend::{Buffer, Operand};
-use tensorjack::op::{Op, Primitive};
+use tensorjack::op::{Op, Primitive, TransformerOp};
 use tensorjack::{CoreError, Device, Result, Spec};
 
 use crate::case::wrapper::{Hook, Launch, wrap};
@@ -73,7 +73,7 @@ impl Trace {
 impl Hook for Trace {
     fn launch(&self, launch: &Launch<'_>, inputs: &mut [Operand]) -> Result<Vec<Buffer>> {
         self.kernels().insert(kernel_name(launch.op));
-        let bytes = room_for(launch.op, launch.outputs);
+        let bytes = room_for(launch.op, inputs, launch.outputs);
         if self.vast.load(Relaxed) && bytes >= host::LARGE_BYTES {
             // Memory is taken only as queued kernels write to it.
             launch.backend.synchronize()?;
@@ -89,11 +89,33 @@ impl Hook for Trace {
     }
 }
 
-/// The bytes to find room for. A sort's keys and positions may take several times its results.
-fn room_for(op: &Op, outputs: &[Spec]) -> usize {
+/// The bytes to find room for, and as many again. A sort's keys and positions may take several times
+/// its results, and a kernel for products or images may widen its half tensors whole.
+fn room_for(op: &Op, inputs: &[Operand], outputs: &[Spec]) -> usize {
+    let total = |specs: &mut dyn Iterator<Item = Spec>| {
+        specs.fold(0, |total: usize, spec| {
+            total.saturating_add(spec.byte_len())
+        })
+    };
+    let results = || outputs.iter().cloned();
     match (op, outputs) {
         (Op::Primitive(Primitive::Sort { .. }), [values, ..]) => values.numel().saturating_mul(16),
-        _ => outputs.iter().map(Spec::byte_len).sum(),
+        (
+            Op::Primitive(Primitive::Matmul { .. })
+            | Op::Transformer(TransformerOp::Attention { .. })
+            | Op::Product(_)
+            | Op::Quantized(_)
+            | Op::Vision(_)
+            | Op::Backward(_),
+            _,
+        ) => {
+            let all = inputs
+                .iter()
+                .map(|x| Spec::new(x.shape(), x.dtype()))
+                .chain(results());
+            total(&mut all.filter(|spec| spec.dtype().is_half()).chain(results()))
+        }
+        _ => total(&mut results()),
     }
 }
 
@@ -109,5 +131,24 @@ fn kernel_name(op: &Op) -> String {
         }
         Op::Quantized(_) => format!("packed {}", op.name()),
         _ => op.name().into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tensorjack::{DType, Layout};
+
+    use super::*;
+
+    #[test]
+    fn attention_in_a_half_type_is_given_room_to_widen() {
+        let (causal, scale, shape) = (false, 1.0, [1, 1, 4, 8]);
+        let room = |dtype| {
+            let inputs = vec![Operand::new(Buffer::new(()), Layout::dense(&shape), dtype); 3];
+            let op = TransformerOp::Attention { causal, scale }.into();
+            2 * room_for(&op, &inputs, &[Spec::new(shape, dtype)])
+        };
+        assert_eq!(room(DType::F32), 2 * 128);
+        assert_eq!(room(DType::BF16), 2 * 64 + 4 * 128);
     }
 }
