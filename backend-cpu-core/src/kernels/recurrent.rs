@@ -25,50 +25,51 @@ pub(crate) const LEAST_ROWS: usize = 16;
 
 pub(crate) fn lstm(cpu: &Cpu, inputs: &[Operand], outputs: &[Spec]) -> Result<Vec<Buffer>> {
     let weight = Weight::pack(cpu, Matrices::new(cpu, &inputs[1])?.transposed(), 4, inputs)?;
-    let (len, state) = (weight.units, weight.batch * weight.units);
-    with_dense(
-        cpu,
-        inputs,
-        [0, 2, 3],
-        outputs,
-        |[x, hidden, cell], results| {
-            let [hiddens, cells, gates] = results;
-            hiddens[..state].copy_from_slice(hidden);
-            cells[..state].copy_from_slice(cell);
-            let steps = x.chunks(4 * state).zip(gates.chunks_mut(4 * state));
-            for (step, (x, gates)) in steps.enumerate() {
-                let (hidden, hiddens) = hiddens[step * state..].split_at_mut(state);
-                let (cell, cells) = cells[step * state..].split_at_mut(state);
-                let results = [hiddens, cells, gates].map(Disjoint::new);
-                weight.each_row(Some(hidden), |row, units, sums| {
-                let [hidden, next, gates] = results;
-                // SAFETY: these units of this row are given out once.
-                let ([hidden, next], mut gates) = unsafe {
-                    let own = |all, line| part_mut(all, line * len, &units);
-                    ([own(hidden, row), own(next, row)], [0, 1, 2, 3].map(|gate| own(gates, 4 * row + gate)))
-                };
-                let x: [_; 4] = array(|gate| &x[(4 * row + gate) * len..][units.clone()]);
-                let cell = &cell[row * len..][units];
-                dispatch!(cpu.level, simd => for at in (0..cell.len()).step_by(lanes(simd)) {
-                    let activated @ [input, forget, candidate, output] = array(#[inline(always)] |gate| {
-                        let sum = load(simd, x[gate], at) + load(simd, &sums[gate * weight.block..], at);
-                        match gate {
-                            2 => math::tanh(simd, sum),
-                            _ => math::times_sigmoid(simd, splat(simd, 1.0), sum),
-                        }
-                    });
-                    for (values, out) in activated.into_iter().zip(&mut gates) {
-                        store(simd, values, out, at);
-                    }
-                    let cell = forget * load(simd, cell, at) + input * candidate;
-                    store(simd, cell, next, at);
-                    store(simd, output * math::tanh(simd, cell), hidden, at);
-                });
-            })?;
+    let state = weight.batch * weight.units;
+    with_dense(cpu, inputs, [0, 2, 3], outputs, |operands, results| {
+        let ([x, hidden, cell], [hiddens, cells, gates]) = (operands, results);
+        hiddens[..state].copy_from_slice(hidden);
+        cells[..state].copy_from_slice(cell);
+        let steps = x.chunks(4 * state).zip(gates.chunks_mut(4 * state));
+        for (step, (x, gates)) in steps.enumerate() {
+            let (hidden, hiddens) = hiddens[step * state..].split_at_mut(state);
+            let (cell, cells) = cells[step * state..].split_at_mut(state);
+            advance(&weight, [x, hidden, cell], [hiddens, cells, gates])?;
+        }
+        Ok(())
+    })
+}
+
+/// Writes one step's hidden state, cell state and gates.
+fn advance(
+    weight: &Weight,
+    [x, hidden, cell]: [&[f32]; 3],
+    results: [&mut [f32]; 3],
+) -> Result<()> {
+    let (len, results) = (weight.units, results.map(Disjoint::new));
+    weight.each_row(Some(hidden), |row, units, sums| {
+        // SAFETY: these units of this row are given out once.
+        let own = |result: usize, line| unsafe { part_mut(results[result], line * len, &units) };
+        let (hidden, next) = (own(0, row), own(1, row));
+        let mut gates = [0, 1, 2, 3].map(|gate| own(2, 4 * row + gate));
+        let x: [_; 4] = array(|gate| &x[(4 * row + gate) * len..][units.clone()]);
+        let cell = &cell[row * len..][units];
+        dispatch!(weight.level, simd => for at in (0..cell.len()).step_by(lanes(simd)) {
+            let activated @ [input, forget, candidate, output] = array(#[inline(always)] |gate| {
+                let sum = load(simd, x[gate], at) + load(simd, &sums[gate * weight.block..], at);
+                match gate {
+                    2 => math::tanh(simd, sum),
+                    _ => math::times_sigmoid(simd, splat(simd, 1.0), sum),
+                }
+            });
+            for (values, out) in activated.into_iter().zip(&mut gates) {
+                store(simd, values, out, at);
             }
-            Ok(())
-        },
-    )
+            let cell = forget * load(simd, cell, at) + input * candidate;
+            store(simd, cell, next, at);
+            store(simd, output * math::tanh(simd, cell), hidden, at);
+        });
+    })
 }
 
 pub(crate) fn lstm_backward(
