@@ -134,6 +134,7 @@ fn as_the_oracle_knows_it<'a>(op: &'a Op, step: &'a Step) -> Option<(&'a str, Va
         })
         | Op::Quantized(_)
         | Op::Backward(_)
+        | Op::Recurrent(_)
         | Op::Custom(_) => return None,
         Op::Elementwise(ElementwiseOp::GeluTanh) => {
             return Some(("gelu", json!({"approximate": "tanh"})));
