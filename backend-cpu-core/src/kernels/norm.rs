@@ -67,9 +67,15 @@ impl Moments {
         (x - self.mean[0] - self.mean[1]) * self.scale
     }
 
-    /// The sums of `g`, and of its products with the normalized `x`.
+    /// The sums of `g`, and of its products with the normalized `x`. As many floats from `next` are prefetched.
     #[inline(always)]
-    fn sums<S: Simd>(self, simd: S, x: &[f32], g: &[f32], room: &mut Scratch) -> [f64; 2] {
+    fn sums<S: Simd>(
+        self,
+        simd: S,
+        [x, g]: [&[f32]; 2],
+        mut next: *const f32,
+        room: &mut Scratch,
+    ) -> [f64; 2] {
         let mut totals = [0.0; 2];
         for (x, g) in x.chunks(STRIP).zip(g.chunks(STRIP)) {
             let products = room.values::<f32>(x.len());
@@ -79,9 +85,10 @@ impl Moments {
                 .zip(g)
                 .for_each(|((out, &x), g)| *out = self.normal(x) * g);
             totals = [
-                totals[0] + vector::sum(simd, g),
+                totals[0] + vector::moments_about(simd, g, 0.0, [next; 2])[0],
                 totals[1] + vector::sum(simd, products),
             ];
+            next = next.wrapping_add(STRIP);
         }
         totals
     }
@@ -174,6 +181,7 @@ pub(crate) fn rows_backward(
         output,
         |row, x, out, [read, weighted, room]| {
             let mut g = grad.read::<f32>(cpu.level, row * len, len, read);
+            let next = g.as_ptr_range().end;
             dispatch!(cpu.level, simd => {
                 if let Some(weight) = &weight {
                     let weighted = weighted.values::<f32>(len);
@@ -181,7 +189,7 @@ pub(crate) fn rows_backward(
                     g = weighted;
                 }
                 let moments = Moments::of(simd, x, out.as_ptr(), eps, centred);
-                let [shift, along] = moments.sums(simd, x, g, room).map(|sum| (sum / len as f64) as f32);
+                let [shift, along] = moments.sums(simd, [x, g], next, room).map(|sum| (sum / len as f64) as f32);
                 moments.gradient(x, g, [if centred { shift } else { 0.0 }, along], 1.0, out);
             })
         },
@@ -346,7 +354,7 @@ pub(crate) fn batch_backward(
             let all = parts.iter().map(|([x, g], out)| (*x, [g.as_ptr(), out.as_ptr()]));
             let (moments, mut sums) = (Moments::of_parts(simd, all, eps, true), [0.0; 2]);
             for ([x, g], _) in &*parts {
-                let own = moments.sums(simd, x, g, room);
+                let own = moments.sums(simd, [x, g], g.as_ptr(), room);
                 sums = [sums[0] + own[0], sums[1] + own[1]];
             }
             let len = (parts.len() * parts[0].1.len()) as f64;
