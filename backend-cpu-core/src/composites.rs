@@ -29,7 +29,10 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
     inputs: I,
     then: impl FnOnce(I, Kernel<'_>) -> R,
 ) -> Option<R> {
-    let first = inputs.as_ref().first()?;
+    let first = inputs
+        .as_ref()
+        .first()
+        .filter(|_| suits(op, inputs.as_ref()))?;
     let in_f32 = first.dtype().accumulator() == DType::F32;
     let innermost = first
         .shape()
@@ -37,29 +40,6 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         .rposition(|&size| size != 1)
         .unwrap_or(0);
     let reads = |format| product::unpacker(format).is_some();
-    let second = |dim: usize| inputs.as_ref()[1].shape()[dim];
-    let has_filters = match *op {
-        Op::Vision(VisionOp::ConvTranspose2d { .. }) => second(1) >= conv::LEAST_FILTERS,
-        Op::Vision(VisionOp::Conv3d { groups, .. }) => second(0) / groups >= conv::LEAST_FILTERS,
-        _ => false,
-    };
-    let has_rows =
-        matches!(*first.shape(), [steps, batch, _] if steps * batch >= recurrent::LEAST_ROWS);
-    let has_short_planes = first.shape().iter().skip(2).product::<usize>() < u32::MAX as usize;
-    let has_phases = match *op {
-        Op::Vision(VisionOp::Conv2d { window, .. } | VisionOp::Conv2dRelu { window, .. }) => {
-            Some(([second(2), second(3)], window))
-        }
-        Op::Backward(BackwardOp::MaxPool2d {
-            kernel_size,
-            window,
-            ..
-        }) => Some((kernel_size, window)),
-        _ => None,
-    }
-    .is_some_and(|(kernel, window)| {
-        !Phases::is_wasteful([first.shape()[2], first.shape()[3]], kernel, window)
-    });
     let call = Cell::new(Some((inputs, then)));
     let run_all = |kernel: Kernel<'_>| call.take().map(|(inputs, then)| then(inputs, kernel));
     let run = |kernel: Single<'_>| run_all(&|cpu, x, out| Ok(vec![kernel(cpu, x, &out[0])?]));
@@ -125,13 +105,11 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Transformer(TransformerOp::CrossEntropy { ignore_index }) => {
             run(&|cpu, x, out| loss::cross_entropy(cpu, x, ignore_index, out))
         }
-        Op::Recurrent(RecurrentOp::Lstm) if has_rows => {
-            run_all(&|cpu, x, out| recurrent::lstm(cpu, x, out))
-        }
-        Op::Vision(VisionOp::Conv2d { window, groups }) if has_phases => {
+        Op::Recurrent(RecurrentOp::Lstm) => run_all(&|cpu, x, out| recurrent::lstm(cpu, x, out)),
+        Op::Vision(VisionOp::Conv2d { window, groups }) => {
             run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, false, out))
         }
-        Op::Vision(VisionOp::Conv2dRelu { window, groups }) if has_phases => {
+        Op::Vision(VisionOp::Conv2dRelu { window, groups }) => {
             run(&|cpu, x, out| conv::conv2d(cpu, x, window, groups, true, out))
         }
         Op::Vision(VisionOp::MaxPool2d {
@@ -139,7 +117,7 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             window,
             ..
         }) => run(&|cpu, x, out| pool::max_pool(cpu, &x[0], kernel_size, window, out)),
-        Op::Vision(VisionOp::ConvTranspose2d { window, groups, .. }) if has_filters => {
+        Op::Vision(VisionOp::ConvTranspose2d { window, groups, .. }) => {
             run(&|cpu, x, out| conv::conv_transpose2d(cpu, x, window, groups, out))
         }
         Op::Vision(VisionOp::Conv3d {
@@ -147,7 +125,7 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             padding,
             dilation,
             groups,
-        }) if has_filters => {
+        }) => {
             let slides = [0, 1, 2].map(|axis| Slide {
                 stride: stride[axis],
                 padding: padding[axis],
@@ -192,7 +170,7 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
         Op::Backward(BackwardOp::CrossEntropy { ignore_index }) => {
             run(&|cpu, x, out| loss::cross_entropy_backward(cpu, x, ignore_index, out))
         }
-        Op::Backward(BackwardOp::Lstm) if has_rows => {
+        Op::Backward(BackwardOp::Lstm) => {
             run_all(&|cpu, x, out| recurrent::lstm_backward(cpu, x, out))
         }
         Op::Backward(BackwardOp::LayerNorm { eps }) => {
@@ -211,7 +189,7 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             kernel_size,
             window,
             ..
-        }) if has_short_planes && has_phases => run(&|cpu, x, out| {
+        }) => run(&|cpu, x, out| {
             let windows = Windows::new(kernel_size, window, out.shape(), x[1].shape());
             pool::max_pool_backward(cpu, x, windows, out)
         }),
@@ -225,5 +203,27 @@ pub(crate) fn select<I: AsRef<[Operand]>, R>(
             pool::avg_pool_backward(cpu, x, windows, count_include_pad, out)
         }),
         _ => None,
+    }
+}
+
+/// False at the sizes where an op's kernel is slower than its decomposition, or cannot count.
+fn suits(op: &Op, inputs: &[Operand]) -> bool {
+    let (first, second) = (inputs[0].shape(), |dim: usize| inputs[1].shape()[dim]);
+    let has_phases = |kernel, window| !Phases::is_wasteful([first[2], first[3]], kernel, window);
+    match *op {
+        Op::Vision(VisionOp::Conv2d { window, .. } | VisionOp::Conv2dRelu { window, .. }) => {
+            has_phases([second(2), second(3)], window)
+        }
+        Op::Vision(VisionOp::ConvTranspose2d { .. }) => second(1) >= conv::LEAST_FILTERS,
+        Op::Vision(VisionOp::Conv3d { groups, .. }) => second(0) / groups >= conv::LEAST_FILTERS,
+        Op::Backward(BackwardOp::MaxPool2d {
+            kernel_size,
+            window,
+            ..
+        }) => first[2] * first[3] < u32::MAX as usize && has_phases(kernel_size, window),
+        Op::Recurrent(RecurrentOp::Lstm) | Op::Backward(BackwardOp::Lstm) => {
+            first[0] * first[1] >= recurrent::LEAST_ROWS
+        }
+        _ => true,
     }
 }

@@ -17,7 +17,7 @@ use crate::storage::{Data, Storage};
 use crate::walk::Walk;
 
 /// Checks that every index lies in `0..size`.
-fn check<'a>(origin: &str, indices: &'a [i64], size: usize) -> Result<&'a [i64]> {
+pub(super) fn check<'a>(origin: &str, indices: &'a [i64], size: usize) -> Result<&'a [i64]> {
     match indices.iter().find(|&&index| index as u64 >= size as u64) {
         Some(&index) => Err(CoreError::index_out_of_range(origin, Some(index), size)),
         None => Ok(indices),

@@ -61,6 +61,14 @@ pub(crate) fn exponentiate<S: Simd>(simd: S, values: &mut [f32], peak: f32) -> f
     total as f32
 }
 
+/// Writes `factor` times the softmax of `x`.
+#[inline(always)]
+pub(super) fn scaled_softmax<S: Simd>(simd: S, x: &[f32], factor: f32, out: &mut [f32]) {
+    out.copy_from_slice(x);
+    let scale = factor / exponentiate(simd, out, vector::peak(simd, x));
+    out.iter_mut().for_each(|out| *out *= scale);
+}
+
 pub(crate) fn softmax(
     cpu: &Cpu,
     x: &Operand,
@@ -69,17 +77,13 @@ pub(crate) fn softmax(
     output: &Spec,
 ) -> Result<Buffer> {
     each_row(cpu, x, x.shape()[dim], output, |_, x, out, _| {
-        dispatch!(cpu.level, simd => {
+        dispatch!(cpu.level, simd => if log {
             out.copy_from_slice(x);
             let peak = vector::peak(simd, x);
-            let total = exponentiate(simd, out, peak);
-            if log {
-                let log_total = total.ln();
-                out.iter_mut().zip(x).for_each(|(out, x)| *out = x - peak - log_total);
-            } else {
-                let scale = 1.0 / total;
-                out.iter_mut().for_each(|out| *out *= scale);
-            }
+            let log_total = exponentiate(simd, out, peak).ln();
+            out.iter_mut().zip(x).for_each(|(out, x)| *out = x - peak - log_total);
+        } else {
+            scaled_softmax(simd, x, 1.0, out);
         })
     })
 }

@@ -1,5 +1,7 @@
 //! The gradient of max pooling, which finds each window's largest element again.
 
+use std::sync::LazyLock;
+
 use fearless_simd::prelude::*;
 use tensorjack::backend::{Buffer, Operand};
 use tensorjack::{Result, Spec};
@@ -14,70 +16,100 @@ use crate::simd::{array, dispatch};
 const VECTORS: usize = 4;
 const BLOCK: usize = VECTORS * MAX_LANES;
 
+/// The winner of a window that is all padding. It is past the end of any plane.
+const NONE: u32 = u32::MAX;
+
+/// What the search of any plane needs. Places are in the image.
+struct Tables {
+    phases: Phases,
+    /// Each window's first element, and its corner, which may be in the padding.
+    firsts: Vec<u32>,
+    corners: Vec<u32>,
+    /// Each tap's offset from a corner, and where it lies among the phases.
+    taps: Vec<(u32, usize)>,
+}
+
+impl Tables {
+    fn new(windows: &Windows) -> Self {
+        let Windows {
+            kernel,
+            window,
+            image,
+            counts,
+        } = *windows;
+        let phases = Phases::new(image, kernel, window, counts);
+        // Windows are taken as they lie in a plane, with the gaps between their rows.
+        let len = ((counts[0] - 1) * phases.size[1] + counts[1]).next_multiple_of(BLOCK);
+        let at = |index: usize| index / counts[1] * phases.size[1] + index % counts[1];
+        // Padding ties with −∞ and must not win, so a window starts from its first element in the image.
+        let mut firsts = vec![NONE; len];
+        windows.each_tap(|range, start| {
+            let own = &mut firsts[at(range.start)..][..range.len()];
+            (0..).zip(own).for_each(|(index, first)| {
+                *first = (*first).min((start + index * window.stride[1]) as u32)
+            });
+        });
+        // These wrap, as an offset into the padding is negative.
+        let place = |row: usize, column: usize| {
+            (row as u32)
+                .wrapping_mul(image[1] as u32)
+                .wrapping_add(column as u32)
+        };
+        let corner = |at: usize| {
+            place(
+                at / phases.size[1] * window.stride[0],
+                at % phases.size[1] * window.stride[1],
+            )
+        };
+        let corners = Vec::from_iter(
+            (0..len).map(|at| corner(at).wrapping_sub(place(window.padding[0], window.padding[1]))),
+        );
+        let offset = |tap: usize| {
+            place(
+                tap / kernel[1] * window.dilation[0],
+                tap % kernel[1] * window.dilation[1],
+            )
+        };
+        let taps = Vec::from_iter((0..).map(offset).zip(phases.taps.iter().copied()));
+        Self {
+            phases,
+            firsts,
+            corners,
+            taps,
+        }
+    }
+}
+
 pub(crate) fn max_pool_backward(
     cpu: &Cpu,
     inputs: &[Operand],
     windows: Windows,
     output: &Spec,
 ) -> Result<Buffer> {
-    /// The winner of a window that is all padding. It is past the end of any plane.
-    const NONE: u32 = u32::MAX;
     const LINE: usize = 16;
-    let Windows {
-        kernel,
-        window,
-        image,
-        counts,
-    } = windows;
-    let phases = Phases::new(image, kernel, window, counts);
-    // Windows are taken as they lie in a plane, with the gaps between their rows.
-    let len = ((counts[0] - 1) * phases.size[1] + counts[1]).next_multiple_of(BLOCK);
-    let at = |index: usize| index / counts[1] * phases.size[1] + index % counts[1];
-    // Padding ties with −∞ and must not win, so a window starts from its first element in the image.
-    let mut firsts = vec![NONE; len];
-    windows.each_tap(|range, start| {
-        let own = &mut firsts[at(range.start)..][..range.len()];
-        (0..).zip(own).for_each(|(index, first)| {
-            *first = (*first).min((start + index * window.stride[1]) as u32)
-        });
-    });
-    // These wrap, as an offset into the padding is negative.
-    let place = |row: usize, column: usize| {
-        (row as u32)
-            .wrapping_mul(image[1] as u32)
-            .wrapping_add(column as u32)
-    };
-    let corner = |at: usize| {
-        place(
-            at / phases.size[1] * window.stride[0],
-            at % phases.size[1] * window.stride[1],
-        )
-    };
-    let corners = Vec::from_iter(
-        (0..len).map(|at| corner(at).wrapping_sub(place(window.padding[0], window.padding[1]))),
-    );
-    let offset = |tap: usize| {
-        place(
-            tap / kernel[1] * window.dilation[0],
-            tap % kernel[1] * window.dilation[1],
-        )
-    };
-    let taps = Vec::from_iter((0..).map(offset).zip(phases.taps.iter().copied()));
+    let Windows { image, counts, .. } = windows;
+    let tables = LazyLock::new(|| Tables::new(&windows));
     let lines_a_row = (image[0] * image[1]).div_ceil(counts[0] * LINE);
     let halves = halving::suits(&windows);
     each_plane(cpu, inputs, output, |[x, g], out, [winners, planes, _]| {
         if halves && dispatch!(cpu.level, simd => halving::gradient(simd, &windows, [x, g], out)) {
             return;
         }
+        let Tables {
+            phases,
+            firsts,
+            corners,
+            taps,
+        } = &*tables;
         let (winners, planes) = (
-            winners.values::<u32>(len),
+            winners.values::<u32>(firsts.len()),
             planes.values::<f32>(phases.len() + BLOCK),
         );
         let next = [x.as_ptr_range().end, out.as_ptr_range().end];
         dispatch!(cpu.level, simd => {
             phases.split(simd, x, f32::NEG_INFINITY, planes);
             let may_have_nan = vector::sum(simd, x).is_nan();
-            search(simd, planes, &taps, [&firsts, &corners], may_have_nan, winners);
+            search(simd, planes, taps, [firsts, corners], may_have_nan, winners);
         });
         // Only now, so that it is still in the first cache for the sums.
         out.fill(0.0);
@@ -158,8 +190,7 @@ fn search<S: Simd>(
     }
 }
 
-/// Gives each window the last tap that `beats` the peak so far, or else its first element. A tap is
-/// its offset from a window's corner in the image, and where it lies in `planes`.
+/// Gives each window the last tap that `beats` the peak so far, or else its first element.
 #[inline(always)]
 fn find_winners<S: Simd>(
     simd: S,
