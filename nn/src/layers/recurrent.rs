@@ -69,6 +69,10 @@ impl RecurrentOptions {
 type Cell<'a, const STATES: usize> =
     &'a dyn Fn(&Tensor, &Tensor, &[Tensor; STATES]) -> Result<[Tensor; STATES]>;
 
+/// Runs every step in one op: from the projected inputs, the state's weight and the states, which it
+/// updates, to the outputs.
+type Fused<const STATES: usize> = fn(&Tensor, &Tensor, &mut [Tensor; STATES]) -> Result<Tensor>;
+
 /// One direction of one layer. Each list is for the input, and then for the state.
 #[derive(Debug, Clone)]
 struct Direction {
@@ -85,6 +89,7 @@ impl Direction {
         x: &Tensor,
         states: &mut [Tensor; STATES],
         backwards: bool,
+        fused: Option<Fused<STATES>>,
         cell: Cell<'_, STATES>,
     ) -> Result<Tensor> {
         let biases = self.biases.iter().map(|it| it.like(x));
@@ -93,13 +98,13 @@ impl Direction {
             biases = vec![first.add(second)?];
         }
         let projected = x.linear(&self.weights[0], biases.first())?;
-        // Only an LSTM has two states. Its op takes a plain weight, and repays itself over several steps.
-        if let ([hidden, cell], ParameterValue::Dense(weight)) =
-            (&mut states[..], self.weights[1].value())
+        // The op takes a plain weight, and repays itself over several steps.
+        if let (Some(fused), ParameterValue::Dense(weight)) = (fused, self.weights[1].value())
             && weight.dtype() == x.dtype()
             && x.size(0)? > 1
         {
-            return whole_lstm(&projected, weight, [hidden, cell], backwards);
+            let turned = |x: Tensor| if backwards { x.flip([0]) } else { Ok(x) };
+            return turned(fused(&turned(projected)?, weight, states)?);
         }
         let steps = (0..x.size(0)?).map(|step| projected.select(0, step));
         let mut steps = steps.collect::<Result<Vec<_>>>()?;
@@ -115,23 +120,6 @@ impl Direction {
         }
         Tensor::stack(&steps, 0)
     }
-}
-
-fn whole_lstm(
-    projected: &Tensor,
-    weight: &Tensor,
-    [hidden, cell]: [&mut Tensor; 2],
-    backwards: bool,
-) -> Result<Tensor> {
-    let turned = |x: Tensor| if backwards { x.flip([0]) } else { Ok(x) };
-    let (x, steps) = (turned(projected.clone())?, projected.size(0)?);
-    let all = Tensor::apply(
-        &RecurrentOp::Lstm.into(),
-        &[&x, weight, hidden, cell],
-        x.device(),
-    )?;
-    (*hidden, *cell) = (all[0].select(0, steps)?, all[1].select(0, steps)?);
-    turned(all[0].narrow(0, 1, steps)?)
 }
 
 #[derive(Debug, Clone)]
@@ -197,6 +185,7 @@ impl Stack {
         &self,
         x: &Tensor,
         first: Option<[&Tensor; STATES]>,
+        fused: Option<Fused<STATES>>,
         cell: Cell<'_, STATES>,
     ) -> Result<(Tensor, [Tensor; STATES])> {
         in_layer(&self.path, || {
@@ -226,7 +215,7 @@ impl Stack {
                 let mut outputs = Vec::new();
                 for (side, direction) in directions.iter().enumerate() {
                     let mut states = each(|state| first[state].select(0, layer * sides + side))?;
-                    outputs.push(direction.run(&input, &mut states, side == 1, cell)?);
+                    outputs.push(direction.run(&input, &mut states, side == 1, fused, cell)?);
                     last.push(states);
                 }
                 x = match outputs.len() {
@@ -271,9 +260,11 @@ impl Rnn {
 
     /// The last layer's output at each step, and the last state.
     pub fn forward(&self, x: &Tensor, state: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        let (output, [state]) = self.stack.run(x, state.map(|it| [it]), &|input, own, _| {
-            Ok([(self.activation)(&input.add(own)?)?])
-        })?;
+        let (output, [state]) =
+            self.stack
+                .run(x, state.map(|it| [it]), None, &|input, own, _| {
+                    Ok([(self.activation)(&input.add(own)?)?])
+                })?;
         Ok((output, state))
     }
 }
@@ -295,7 +286,7 @@ impl Gru {
     pub fn forward(&self, x: &Tensor, state: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
         let (output, [state]) =
             self.stack
-                .run(x, state.map(|it| [it]), &|input, own, [state]| {
+                .run(x, state.map(|it| [it]), None, &|input, own, [state]| {
                     let (input, own) = (gates::<GRU_GATES>(input)?, gates::<GRU_GATES>(own)?);
                     let [reset, update] = each(|gate| input[gate].add(&own[gate])?.sigmoid())?;
                     let new = reset.mul(&own[2])?.add(&input[2])?.tanh()?;
@@ -324,13 +315,21 @@ impl Lstm {
         x: &Tensor,
         states: Option<[&Tensor; 2]>,
     ) -> Result<(Tensor, [Tensor; 2])> {
-        self.stack.run(x, states, &|input, own, [_, cell]| {
-            let [input, forget, new, output] = gates(&input.add(own)?)?;
-            let cell = forget
-                .sigmoid()?
-                .mul(cell)?
-                .add(&input.sigmoid()?.mul(&new.tanh()?)?)?;
-            Ok([output.sigmoid()?.mul(&cell.tanh()?)?, cell])
-        })
+        self.stack
+            .run(x, states, Some(fused_lstm), &|input, own, [_, cell]| {
+                let [input, forget, new, output] = gates(&input.add(own)?)?;
+                let cell = forget
+                    .sigmoid()?
+                    .mul(cell)?
+                    .add(&input.sigmoid()?.mul(&new.tanh()?)?)?;
+                Ok([output.sigmoid()?.mul(&cell.tanh()?)?, cell])
+            })
     }
+}
+
+fn fused_lstm(x: &Tensor, weight: &Tensor, [hidden, cell]: &mut [Tensor; 2]) -> Result<Tensor> {
+    let (op, steps) = (RecurrentOp::Lstm.into(), x.size(0)?);
+    let all = Tensor::apply(&op, &[x, weight, hidden, cell], x.device())?;
+    (*hidden, *cell) = (all[0].select(0, steps)?, all[1].select(0, steps)?);
+    all[0].narrow(0, 1, steps)
 }
