@@ -7,6 +7,15 @@ pub(crate) const HAS_THREADS: bool = cfg!(not(target_family = "wasm"));
 /// Less than this is taken for granted.
 pub(crate) const LARGE_BYTES: usize = 1 << 28;
 
+/// The memory that is free, where the system tells.
+pub(crate) fn free_bytes() -> Option<u64> {
+    let mut system = sysinfo::IS_SUPPORTED_SYSTEM.then(System::new)?;
+    system.refresh_memory();
+    let in_container = system.cgroup_limits();
+    let in_container = in_container.map_or(u64::MAX, |it| it.total_memory.saturating_sub(it.rss));
+    Some(system.available_memory().min(in_container))
+}
+
 /// Fails as out of memory unless the host has room for `bytes`, and as much again for a backend's
 /// staging or scratch.
 pub(crate) fn check_room(bytes: usize) -> Result<()> {
@@ -17,14 +26,9 @@ pub(crate) fn check_room(bytes: usize) -> Result<()> {
         );
         return Err(CoreError::oom(message));
     }
-    if bytes < LARGE_BYTES || !sysinfo::IS_SUPPORTED_SYSTEM {
+    let Some(free) = (bytes >= LARGE_BYTES).then(free_bytes).flatten() else {
         return Ok(());
-    }
-    let mut system = System::new();
-    system.refresh_memory();
-    let in_container = system.cgroup_limits();
-    let in_container = in_container.map_or(u64::MAX, |it| it.total_memory.saturating_sub(it.rss));
-    let free = system.available_memory().min(in_container);
+    };
     let needed = 2 * bytes as u64 + 4 * LARGE_BYTES as u64;
     match needed <= free {
         true => Ok(()),

@@ -116,6 +116,17 @@ fn conform_reports_the_same_cases_in_each_form() {
 }
 
 #[test]
+fn conform_logs_each_case_as_it_starts() {
+    let name = "elementwise/exp/f32/contiguous/63";
+    let mut conform = tensorjack(["conform", "--backend", "cpu", "--filter", name]);
+    let output = conform
+        .env("RUST_LOG", "tensorjack_conformance=debug")
+        .output();
+    let log = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(log.contains(&format!("running {name}")), "{log}");
+}
+
+#[test]
 fn conform_does_not_pass_with_no_cases() {
     tensorjack(["conform", "--filter", "no-such-op"]).assert_refused("no-such-op");
     tensorjack(["conform", "--filter", "/exp/", "--skip", "exp"]).assert_refused("is not skipped");

@@ -280,18 +280,20 @@ pub fn conv_transpose2d(
     ];
     Ok(Estimate::from_fn(x.dtype, &shape, |at| {
         let mut sum = Sum::of(bias.map(|bias| bias.get(at[1]).float()));
-        for_each_index(&[group_inputs, rows.kernel, columns.kernel], |tap| {
-            let channel = at[1] / group_outputs * group_inputs + tap[0];
-            let source = rows
-                .transposed_source(at[2], tap[1])
-                .zip(columns.transposed_source(at[3], tap[2]));
-            if let Some((row, column)) = source {
-                let factor = weight
-                    .at(&[channel, at[1] % group_outputs, tap[1], tap[2]])
-                    .float();
-                sum.add(x.at(&[at[0], channel, row, column]).float() * factor);
+        let taps: Vec<_> = (0..rows.kernel * columns.kernel)
+            .filter_map(|tap| {
+                let row = rows.transposed_source(at[2], tap / columns.kernel)?;
+                let column = columns.transposed_source(at[3], tap % columns.kernel)?;
+                Some((tap, row * columns.input + column))
+            })
+            .collect();
+        for channel in (at[1] / group_outputs * group_inputs..).take(group_inputs) {
+            let plane = x.position(&[at[0], channel, 0, 0]);
+            let kernel = weight.position(&[channel, at[1] % group_outputs, 0, 0]);
+            for (tap, place) in &taps {
+                sum.add(x.get(plane + place).float() * weight.get(kernel + tap).float());
             }
-        });
+        }
         sum.estimate(Precision::of(x.dtype))
     }))
 }

@@ -68,7 +68,7 @@ pub(super) fn diagnose(
             continue;
         };
         ops.insert(plan.op);
-        probe.start(plan.vast);
+        let _limit = probe.start(plan.vast);
         let inquiry = Inquiry {
             probe,
             fresh,

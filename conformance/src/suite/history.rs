@@ -1,6 +1,6 @@
 //! Calls that repeat their shapes, which a cache with too short a key takes for one another.
 
-use std::cell::LazyCell;
+use std::sync::Arc;
 
 use tensorjack::{DType, Device, Result, Tensor};
 
@@ -8,8 +8,8 @@ use super::Layout;
 use super::catalog::grown::grown_first;
 use super::catalog::variation::{self, Variants};
 use super::catalog::{self, Entry, Form};
-use super::judge::{self, Fault};
-use super::plan::{Kind, Plan};
+use super::judge::{self, Answers, Fault};
+use super::plan::{Kind, Plan, Trial};
 use super::probe::Probe;
 use crate::array::Array;
 use crate::case::Script;
@@ -53,6 +53,9 @@ enum Change {
     Offsets,
 }
 
+/// Words on what is new in a call, and the call.
+type Call = (String, Script);
+
 pub(super) struct History {
     op: &'static str,
     dtype: DType,
@@ -81,11 +84,11 @@ pub(super) fn plans() -> Vec<Plan> {
             dtype,
             layout,
             &detail,
-            Kind::History(Box::new(history)),
+            Kind::History(Arc::new(history)),
         ));
     };
     let weighted = ("models", catalog::models::weighted());
-    for (family, entries) in catalog::families().into_iter().chain([weighted]) {
+    for (family, entries) in catalog::all_families().chain([weighted]) {
         for Entry { op, dtypes, forms } in entries {
             let dtype = dtypes[0];
             let mut add = |form: &Form, change, others| {
@@ -139,28 +142,42 @@ pub(super) fn plans() -> Vec<Plan> {
 }
 
 impl History {
-    pub fn judge(&self, name: &str, probe: &Probe) -> Result<Verdict, Box<Failure>> {
-        let (calls, mut buffers) = (self.calls(name), Vec::new());
-        let first = LazyCell::new(|| oracle::evaluate(&calls[0].1));
-        for (round, (words, case)) in calls.iter().enumerate() {
+    pub fn prepare(self: Arc<Self>, name: &str) -> Trial {
+        let calls = self.calls(name);
+        let first = oracle::evaluate(&calls[0].1);
+        let answer = |(round, (words, case)): (usize, &Call)| match &words[..] {
+            _ if round == 0 => Some(first.clone()),
+            AGAIN => Some(first.clone()),
+            // Most sizes are there only to fill a cache.
+            _ if self.change == Change::Return && round < SIZES && !round.is_multiple_of(13) => {
+                None
+            }
+            _ => Some(oracle::evaluate(case)),
+        };
+        let answers = calls.iter().enumerate().map(answer).collect();
+        Box::new(move |name, probe| self.judge(name, &calls, answers, probe))
+    }
+
+    /// A call with no answers has only to succeed.
+    fn judge(
+        &self,
+        name: &str,
+        calls: &[Call],
+        answers: Vec<Answers>,
+        probe: &Probe,
+    ) -> Result<Verdict, Box<Failure>> {
+        let mut buffers = Vec::new();
+        for (round, ((words, case), answers)) in calls.iter().zip(answers).enumerate() {
             let run = |buffers: &mut Vec<Tensor>| {
-                let inputs = self.inputs(&calls, round, buffers, &probe.device)?;
+                let inputs = self.inputs(calls, round, buffers, &probe.device)?;
                 case.launch(&inputs, &probe.device)
             };
             let outputs = attempt(|| run(&mut buffers));
-            // Most sizes are there only to fill a cache.
-            if self.change == Change::Return && round < SIZES && !round.is_multiple_of(13) {
-                let read = |outputs: &Vec<Tensor>| attempt(|| outputs[0].to_bytes()).is_ok();
-                if outputs.as_ref().is_ok_and(read) {
-                    continue;
-                }
+            let read = |outputs: &Vec<Tensor>| attempt(|| outputs[0].to_bytes()).is_ok();
+            if answers.is_none() && outputs.as_ref().is_ok_and(read) {
+                continue;
             }
-            let judged = judge::judge_outputs(
-                case,
-                outputs,
-                (*words == AGAIN).then(|| first.clone()),
-                probe,
-            );
+            let judged = judge::judge_outputs(case, outputs, answers, probe);
             let Fault { message, .. } = match judged {
                 Ok(Verdict::Passed { .. }) => continue,
                 Ok(unsupported) => return Ok(unsupported),
@@ -181,8 +198,7 @@ impl History {
         Ok(Verdict::passed())
     }
 
-    /// Each call, with words on what is new in it.
-    fn calls(&self, name: &str) -> Vec<(&str, Script)> {
+    fn calls(&self, name: &str) -> Vec<Call> {
         let case = |form: &Form, seed: usize| {
             form.case(
                 &format!("{name}#{seed}"),
@@ -193,11 +209,11 @@ impl History {
         };
         let words = match self.change {
             Change::Attributes | Change::Shapes => {
-                let first = (AGAIN, case(&self.form, 0));
+                let first = (AGAIN.into(), case(&self.form, 0));
                 let others = self
                     .others
                     .iter()
-                    .map(|(words, form)| (&words[..], case(form, 0)));
+                    .map(|(words, form)| (words.clone(), case(form, 0)));
                 let others = others.flat_map(|other| [other, first.clone()]);
                 return [first.clone(), first.clone()]
                     .into_iter()
@@ -206,16 +222,16 @@ impl History {
             }
             Change::Return => {
                 let sized = |step| case(&self.form.lengthened(self.op, step), step);
-                let first = (0..SIZES).map(|step| ("a new size", sized(step)));
+                let first = (0..SIZES).map(|step| ("a new size".into(), sized(step)));
                 let again = (0..SIZES)
                     .step_by(13)
-                    .map(|step| ("a size seen long before", sized(step)));
+                    .map(|step| ("a size seen long before".into(), sized(step)));
                 return first.chain(again).collect();
             }
             Change::Contents => {
                 let seeds = [0].into_iter().chain(0..ROUNDS);
                 let mut calls: Vec<_> = seeds
-                    .map(|seed| ("new contents", case(&self.form, seed)))
+                    .map(|seed| ("new contents".into(), case(&self.form, seed)))
                     .collect();
                 // A cache may know a buffer by a hash of some of it.
                 let mut almost = calls[ROUNDS].1.clone();
@@ -227,7 +243,7 @@ impl History {
                     let (array, at) = (&mut input.array, |array: &Array| array.len() * 2 / 3);
                     array.set(at(array), array.get(0));
                 }
-                calls.push(("one element changed", almost));
+                calls.push(("one element changed".into(), almost));
                 return calls;
             }
             Change::InPlace => "contents updated in place",
@@ -235,13 +251,15 @@ impl History {
         };
         // The first is made twice, to fill a cache that waits for a second use.
         let seeds = [0].into_iter().chain(0..ROUNDS);
-        seeds.map(|seed| (words, case(&self.form, seed))).collect()
+        seeds
+            .map(|seed| (words.into(), case(&self.form, seed)))
+            .collect()
     }
 
     /// The buffers for one of the calls. `kept` has those that last from one call to the next.
     fn inputs(
         &self,
-        calls: &[(&str, Script)],
+        calls: &[Call],
         round: usize,
         kept: &mut Vec<Tensor>,
         device: &Device,

@@ -1,5 +1,6 @@
 //! The suite: seeded cases, judged by the oracle, and contracts.
 
+mod ahead;
 mod catalog;
 mod chains;
 mod contracts;
@@ -20,24 +21,22 @@ pub(crate) mod values;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock, mpsc};
-use std::thread;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
-use tensorjack::{DType, Device};
+use tensorjack::Device;
 use web_time::Instant;
 
+use self::ahead::prepare_ahead;
 use self::diagnose::{FreshReplay, diagnose};
-use self::judge::Prepared;
 use self::known::KnownFailures;
 pub(crate) use self::layout::Layout;
-use self::plan::{Kind, Plan};
+use self::plan::{Plan, Trial};
 use self::probe::Probe;
+use crate::Error;
 use crate::case::run::attempt;
 use crate::report::{Failure, Record, Report, Verdict};
-use crate::{Error, host};
 
-const CASES_AHEAD: usize = 32;
 /// More than the cases that end in an error.
 const MOST_PENDING: usize = 1000;
 
@@ -160,17 +159,12 @@ impl Suite {
     pub fn run_with_progress(&self, device: &Device, starting: &mut dyn FnMut(&str)) -> Report {
         let (probe, mut plans, mut records) = (Probe::new(device), Vec::new(), Vec::new());
         let stopped = &AtomicBool::new(false);
-        let prepared = || {
-            self.plans(stopped).map(|plan| {
-                let case = plan.script(device).map(|case| Prepared::new(case, device));
-                (plan, case)
-            })
-        };
-        let mut run = |cases: &mut dyn Iterator<Item = (Plan, Option<Prepared>)>| {
+        let prepare = |plan: Plan| (plan.prepare(device), plan);
+        prepare_ahead(self.plans(stopped), prepare, |cases| {
             let mut start = Instant::now();
-            for (plan, case) in cases {
+            for (trial, plan) in cases {
                 starting(&plan.name);
-                let mut record = self.record(&plan, case, &probe);
+                let mut record = self.record(&plan, trial, &probe);
                 record.time = std::mem::replace(&mut start, Instant::now()).elapsed();
                 let is_last = plan.name == self.filter && self.random.is_some()
                     || self.fail_fast && matches!(record.verdict, Verdict::Failed(_));
@@ -181,17 +175,7 @@ impl Suite {
                     break;
                 }
             }
-        };
-        if host::HAS_THREADS {
-            thread::scope(|scope| {
-                // Values and answers take as long as the device does, so they are made ahead of it.
-                let (sender, ahead) = mpsc::sync_channel(CASES_AHEAD);
-                scope.spawn(move || prepared().try_for_each(|case| sender.send(case).ok()));
-                run(&mut ahead.into_iter());
-            });
-        } else {
-            run(&mut prepared());
-        }
+        });
         if records.iter().any(|record| record.faulted) {
             let _alone = QUIET.write().unwrap_or_else(PoisonError::into_inner);
             diagnose(&plans, &mut records, &probe, self.fresh_replay.as_ref());
@@ -207,28 +191,22 @@ impl Suite {
         Report::new(device.info().clone(), records)
     }
 
-    fn record(&self, plan: &Plan, case: Option<Prepared>, probe: &Probe) -> Record {
+    fn record(&self, plan: &Plan, trial: Trial, probe: &Probe) -> Record {
         let alone = plan.runs_alone();
         let _alone = alone.then(|| QUIET.write().unwrap_or_else(PoisonError::into_inner));
         let _among_cases = (!alone).then(|| QUIET.read().unwrap_or_else(PoisonError::into_inner));
         let name = &plan.name;
-        probe.start(plan.vast);
+        let _limit = probe.start(plan.vast);
         if alone {
             // Earlier cases' failures may still wait to be reported, one to a call.
             let _ = (0..MOST_PENDING).find(|_| attempt(|| probe.device.synchronize()).is_ok());
         }
-        let judged = match &plan.kind {
-            Kind::Case(_) => case
-                .expect("a case has been prepared")
-                .judge(probe)
-                .map_err(|fault| Box::new(Failure::new(name, &fault.message))),
-            Kind::History(history) => history.judge(name, probe),
-            Kind::Program(program) => {
-                // The longest lines are indexed in `i64`.
-                let dtypes = plan.dtype.map(|dtype| [dtype, DType::I64]);
-                contracts::judge(name, program, dtypes.as_ref().map_or(&[], |it| it), probe)
-            }
-        };
+        // A backend that ends the process leaves no report, so the log must tell where it was.
+        tracing::debug!("running {name}");
+        let judged = trial(name, probe);
+        if let Err(failure) = &judged {
+            tracing::info!("{name} failed: {}", failure.message());
+        }
         let kernels = probe.kernels();
         let faulted = judged.is_err();
         let verdict =
@@ -265,8 +243,8 @@ impl Suite {
     }
 
     /// `stopped` ends the search for a random case that the filter lets through.
-    fn plans<'a>(&'a self, stopped: &'a AtomicBool) -> impl Iterator<Item = Plan> {
-        let plans: Box<dyn Iterator<Item = Plan>> = match self.random {
+    fn plans<'a>(&'a self, stopped: &'a AtomicBool) -> impl Iterator<Item = Plan> + Send {
+        let plans: Box<dyn Iterator<Item = Plan> + Send> = match self.random {
             Some((seed, time)) => {
                 let start = Instant::now();
                 Box::new(

@@ -7,8 +7,11 @@ use tensorjack::{DType, Device};
 use super::catalog::{self, Entry, Form};
 use super::contracts::{self, Breach};
 use super::history::{self, History};
+use super::judge::Prepared;
+use super::probe::Probe;
 use super::{Layout, chains, positions};
 use crate::case::Script;
+use crate::report::{Failure, Verdict};
 
 /// A case before its values are made, which is most of its cost.
 pub(super) struct Plan {
@@ -26,11 +29,13 @@ pub(super) struct Plan {
 /// Makes a case from its name, for a device.
 pub(super) type Build = Box<dyn Fn(&str, &Device) -> Script + Send>;
 /// A check that no case file can hold.
-pub(super) type Program = Box<dyn Fn(&Device) -> Result<(), Breach> + Send>;
+pub(super) type Program = Arc<dyn Fn(&Device) -> Result<(), Breach> + Send + Sync>;
+/// The part of a case that needs the device. It takes the case's name.
+pub(super) type Trial = Box<dyn FnOnce(&str, &Probe) -> Result<Verdict, Box<Failure>> + Send>;
 
 pub(super) enum Kind {
     Case(Build),
-    History(Box<History>),
+    History(Arc<History>),
     Program(Program),
 }
 
@@ -58,6 +63,26 @@ impl Plan {
         match &self.kind {
             Kind::Case(build) => Some(build(&self.name, device)),
             _ => None,
+        }
+    }
+
+    /// Makes the values and the answers, which any thread can do, and gives the rest.
+    pub fn prepare(&self, device: &Device) -> Trial {
+        match &self.kind {
+            Kind::Case(build) => {
+                let case = Prepared::new(build(&self.name, device), device);
+                Box::new(|name, probe| {
+                    let judged = case.judge(probe);
+                    judged.map_err(|fault| Box::new(Failure::new(name, &fault.message)))
+                })
+            }
+            Kind::History(history) => history.clone().prepare(&self.name),
+            Kind::Program(program) => {
+                // The longest lines are indexed in `i64`.
+                let dtypes = Vec::from_iter(self.dtype.into_iter().flat_map(|it| [it, DType::I64]));
+                let program = program.clone();
+                Box::new(move |name, probe| contracts::judge(name, &*program, &dtypes, probe))
+            }
         }
     }
 
@@ -94,7 +119,7 @@ pub(super) fn all() -> Vec<Plan> {
         dtype: None,
         thorough: false,
         vast: op == contracts::VAST,
-        kind: Kind::Program(Box::new(contract)),
+        kind: Kind::Program(Arc::new(contract)),
     }));
     plans
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tensorjack::backend::{Buffer, Operand};
-use tensorjack::op::{Op, Primitive, TransformerOp};
+use tensorjack::backend::{Buffer, DeviceKind, Operand};
+use tensorjack::op::{Op, Primitive};
 use tensorjack::{CoreError, Device, Result, Spec};
 
 use crate::case::wrapper::{Hook, Launch, wrap};
@@ -36,9 +36,12 @@ impl Probe {
     }
 
     /// Starts a case. A `vast` one is refused what the host has no room for, and is excused for it.
-    pub fn start(&self, vast: bool) {
+    #[must_use]
+    pub fn start(&self, vast: bool) -> Option<HostLimit<'_>> {
         self.trace.kernels().clear();
         self.trace.vast.store(vast, Relaxed);
+        let is_limited = vast && self.device.info().kind() == DeviceKind::Cpu;
+        is_limited.then(|| HostLimit::set(&self.device))?
     }
 
     /// The primitives and native ops that have run since the start.
@@ -73,7 +76,7 @@ impl Trace {
 impl Hook for Trace {
     fn launch(&self, launch: &Launch<'_>, inputs: &mut [Operand]) -> Result<Vec<Buffer>> {
         self.kernels().insert(kernel_name(launch.op));
-        let bytes = room_for(launch.op, inputs, launch.outputs);
+        let bytes = room_for(launch.op, launch.outputs);
         if self.vast.load(Relaxed) && bytes >= host::LARGE_BYTES {
             // Memory is taken only as queued kernels write to it.
             launch.backend.synchronize()?;
@@ -90,32 +93,37 @@ impl Hook for Trace {
 }
 
 /// The bytes to find room for, and as many again. A sort's keys and positions may take several times
-/// its results, and a kernel for products or images may widen its half tensors whole.
-fn room_for(op: &Op, inputs: &[Operand], outputs: &[Spec]) -> usize {
-    let total = |specs: &mut dyn Iterator<Item = Spec>| {
-        specs.fold(0, |total: usize, spec| {
-            total.saturating_add(spec.byte_len())
-        })
-    };
-    let results = || outputs.iter().cloned();
+/// its results.
+fn room_for(op: &Op, outputs: &[Spec]) -> usize {
     match (op, outputs) {
         (Op::Primitive(Primitive::Sort { .. }), [values, ..]) => values.numel().saturating_mul(16),
-        (
-            Op::Primitive(Primitive::Matmul { .. })
-            | Op::Transformer(TransformerOp::Attention { .. })
-            | Op::Product(_)
-            | Op::Quantized(_)
-            | Op::Vision(_)
-            | Op::Backward(_),
-            _,
-        ) => {
-            let all = inputs
-                .iter()
-                .map(|x| Spec::new(x.shape(), x.dtype()))
-                .chain(results());
-            total(&mut all.filter(|spec| spec.dtype().is_half()).chain(results()))
-        }
-        _ => total(&mut results()),
+        _ => (outputs.iter()).fold(0, |total, spec| total.saturating_add(spec.byte_len())),
+    }
+}
+
+/// Keeps a CPU device within the host's free memory until it is dropped. Its kernels may widen or
+/// pad whole tensors, which no result's size tells.
+pub(super) struct HostLimit<'a> {
+    device: &'a Device,
+    before: Option<usize>,
+}
+
+impl<'a> HostLimit<'a> {
+    fn set(device: &'a Device) -> Option<Self> {
+        let (before, free) = (device.memory_limit(), host::free_bytes()?);
+        // The rest is for what the device does not count.
+        let room = usize::try_from(free / 8 * 7).ok()?;
+        let limit = device.counters().bytes_in_use?.saturating_add(room);
+        let limit = before.map_or(limit, |own| own.min(limit));
+        device.set_memory_limit(Some(limit)).ok()?;
+        Some(Self { device, before })
+    }
+}
+
+impl Drop for HostLimit<'_> {
+    fn drop(&mut self) {
+        // The device has taken a limit already.
+        let _ = self.device.set_memory_limit(self.before);
     }
 }
 
@@ -134,21 +142,23 @@ fn kernel_name(op: &Op) -> String {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
-    use tensorjack::{DType, Layout};
-
     use super::*;
 
     #[test]
-    fn attention_in_a_half_type_is_given_room_to_widen() {
-        let (causal, scale, shape) = (false, 1.0, [1, 1, 4, 8]);
-        let room = |dtype| {
-            let inputs = vec![Operand::new(Buffer::new(()), Layout::dense(&shape), dtype); 3];
-            let op = TransformerOp::Attention { causal, scale }.into();
-            2 * room_for(&op, &inputs, &[Spec::new(shape, dtype)])
+    fn a_vast_case_limits_a_cpu_to_the_hosts_memory_while_it_runs() {
+        // Other tests share the usual device.
+        let device = Device::new(tensorjack_cpu::provider().open(0).unwrap());
+        let probe = Probe::new(&device);
+        let limit_in = |vast| {
+            let _limit = probe.start(vast);
+            device.memory_limit()
         };
-        assert_eq!(room(DType::F32), 2 * 128);
-        assert_eq!(room(DType::BF16), 2 * 64 + 4 * 128);
+        let installed = device.info().memory_bytes().unwrap() as usize;
+        assert!((1..installed).contains(&limit_in(true).unwrap()));
+        assert_eq!(limit_in(false), None);
+        device.set_memory_limit(Some(1000)).unwrap();
+        assert_eq!([limit_in(true), device.memory_limit()], [Some(1000); 2]);
     }
 }

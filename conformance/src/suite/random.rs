@@ -6,25 +6,17 @@ use tensorjack::DType;
 
 use super::Layout;
 use super::catalog::models::{Calls, Sizes, Step};
-use super::catalog::{self, Entry, Form};
+use super::catalog::{self, Entry, Form, has};
 use super::plan::{Kind, Plan};
 use super::values::Rng;
 
 /// The ops whose terms may be an operand's rows, which a broadcast layout makes equal.
-const SUM_ROWS: [&str; 7] = [
-    "sum",
-    "mean",
-    "var",
-    "prod",
-    "cumsum",
-    "index_add",
-    "scatter_add",
-];
+const SUM_ROWS: &str = "sum mean var prod cumsum cumprod index_add scatter_add scatter_reduce group_norm \
+    adaptive_avg_pool2d batch_norm_training batch_norm_training_backward conv2d_weight_backward";
 
 /// The cases of `seed`, without end.
 pub(super) fn plans(seed: u64) -> impl Iterator<Item = Plan> {
-    let families = catalog::families().into_iter();
-    let entries = families.flat_map(|(family, entries)| {
+    let entries = catalog::all_families().flat_map(|(family, entries)| {
         entries
             .into_iter()
             .map(move |entry| (family == "elementwise", entry))
@@ -76,14 +68,14 @@ fn draw(entries: &[(bool, Entry)], detail: &str) -> Option<Drawn> {
     };
     let suitable: Vec<_> = forms.iter().filter(suits).collect();
     let base = *suitable.get(rng.below(suitable.len().max(1)))?;
-    let mut varied = (0..ATTEMPTS).map(|_| base.varied(forms, rng));
+    let mut varied = (0..ATTEMPTS).map(|_| base.varied(op, forms, rng));
     let form = varied.find(|form| form.with_largest_indices().is_valid(op, dtype))?;
     let layout = match form.has_operands() && rng.below(2) == 0 {
         true => rng.pick(&Layout::VIEWS),
         false => Layout::Contiguous,
     };
     // Equal terms round alike, and the bound of a sum is for terms that do not.
-    let sums_copies = layout == Layout::Broadcast && dtype.is_float() && SUM_ROWS.contains(op);
+    let sums_copies = layout == Layout::Broadcast && dtype.is_float() && has(SUM_ROWS, op);
     Some((
         op,
         dtype,
@@ -130,36 +122,45 @@ fn of_a_model(rng: &mut Rng) -> Option<Drawn> {
 mod tests {
     use super::*;
 
+    /// What `count` draws among `ops` give.
+    fn drawn(ops: &str, count: usize) -> Vec<Drawn> {
+        let entries = catalog::all_families().flat_map(|(_, all)| all);
+        let entries = entries.filter(|it| has(ops, it.op)).map(|it| (false, it));
+        let entries = Vec::from_iter(entries);
+        Vec::from_iter((0..count).filter_map(|it| draw(&entries, &it.to_string())))
+    }
+
     #[test]
     fn no_case_is_one_that_a_right_backend_may_fail() {
-        let entries = catalog::families().into_iter().flat_map(|(_, all)| all);
-        let entries = entries.filter(|it| ["arange", "index_add"].contains(&it.op));
-        let entries: Vec<_> = entries.map(|it| (false, it)).collect();
-        let drawn: Vec<_> = (0..600)
-            .filter_map(|it| draw(&entries, &it.to_string()))
-            .collect();
+        let drawn = drawn("arange index_add cumprod", 900);
         assert!(drawn.len() > 300);
         for (op, dtype, layout, form) in drawn {
             match (op, dtype.is_float()) {
                 ("arange", false) => assert!(!form.has_fraction()),
-                ("index_add", true) => assert!(layout != Layout::Broadcast),
+                ("index_add" | "cumprod", true) => assert!(layout != Layout::Broadcast),
                 _ => {}
             }
         }
     }
 
     #[test]
+    fn no_nearest_pixel_hangs_on_rounding() {
+        let mut nearest = 0;
+        for (op, dtype, layout, form) in drawn("grid_sample", 100) {
+            if op == "grid_sample" && form.is_set("mode", "nearest") {
+                let case = form.case("", op, dtype, layout);
+                let mut points = case.inputs["x1"].array.iter();
+                assert!(points.all(|it| (16.0 * it.float()).fract() == 0.0));
+                nearest += 1;
+            }
+        }
+        assert!(nearest > 5, "{nearest}");
+    }
+
+    #[test]
     fn indices_stay_in_range_when_the_dim_changes() {
-        let entries = catalog::families().into_iter().flat_map(|(_, all)| all);
-        let entries = Vec::from_iter(
-            entries
-                .map(|it| (false, it))
-                .filter(|it| it.1.op == "index_select"),
-        );
-        let drawn = (0..3000).filter_map(|it| draw(&entries, &it.to_string()));
-        for (op, dtype, layout, form) in
-            drawn.filter(|it| it.0 == "index_select" && it.3.largest_operand() < 2000)
-        {
+        let is_small = |it: &Drawn| it.0 == "index_select" && it.3.largest_operand() < 2000;
+        for (op, dtype, layout, form) in drawn("index_select", 3000).into_iter().filter(is_small) {
             let case = form.case("other values", op, dtype, layout);
             assert_eq!(crate::oracle::evaluate(&case).err(), None);
         }

@@ -107,6 +107,26 @@ fn every_op_has_cases_in_every_dtype_that_it_takes_and_every_layout() {
     assert_eq!(missing, [""; 0]);
 }
 
+#[test]
+fn every_further_op_that_a_backend_can_take_has_large_cases_and_a_history() {
+    let names = Suite::new().with_thorough(true).names();
+    let has = |family: &str, op: &str, detail: &str| {
+        let start = format!("{family}/{op}/");
+        (names.iter()).any(|name| name.starts_with(&start) && name.contains(detail))
+    };
+    for (family, entries) in catalog::extended::families() {
+        let widths = [16, 24, 30, 32].into_iter();
+        let widths = widths.filter(|&bits| bits < 30 || family != "elementwise");
+        for catalog::Entry { op, .. } in entries {
+            assert!(has("history", op, "new-contents"), "{op}");
+            for bits in widths.clone().filter(|&bits| bits < usize::BITS) {
+                let detail = format!("address-of-{bits}-bits");
+                assert!(has("limits", op, &detail), "{op}: {detail}");
+            }
+        }
+    }
+}
+
 /// So a new op's gradient is checked with no test of its own.
 #[test]
 fn every_op_on_floats_has_the_gradient_of_finite_differences() {

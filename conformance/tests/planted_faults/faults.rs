@@ -76,6 +76,22 @@ pub const SIZES: &[Fault] = &[
     ("stops at 65,535 rows", "softmax", |c| {
         keep_first(&c.right()?, 65_535 * width(c).max(2))
     }),
+    ("stops at 65,535 columns", "conv2d", |c| {
+        when(c, width(c) > 65_535, |c| keep_columns(&c.right()?, 65_535))
+    }),
+    (
+        "keeps a winner's place in 16 bits",
+        "max_pool2d_backward",
+        |c| {
+            let plane = c.x().shape()[2] * width(c);
+            when(c, plane > 1 << 16, |c| keep_first(&c.right()?, 1 << 16))
+        },
+    ),
+    ("counts samples in 16 bits", "rfft", |c| {
+        when(c, width(c) > 1 << 16, |c| {
+            c.with(0, keep_columns(c.x(), 1 << 16)?)
+        })
+    }),
     ("loses the carry between blocks", "cumsum", |c| {
         in_blocks(c, 1024, |block| block.cumsum(0))
     }),

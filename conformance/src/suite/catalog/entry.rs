@@ -22,3 +22,8 @@ pub(super) fn entry(
         forms: forms.into_iter().collect(),
     }
 }
+
+/// Whether `op` is one of the words of `list`.
+pub(crate) fn has(list: &str, op: &str) -> bool {
+    list.split_whitespace().any(|listed| listed == op)
+}

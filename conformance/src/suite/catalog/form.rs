@@ -146,7 +146,7 @@ impl Form {
         self
     }
 
-    /// The call with each size replaced, in its operands, its indices and its attributes alike.
+    /// The call with each size replaced, in its operands, their values and its attributes alike.
     pub(super) fn resized(&self, mut resize: impl FnMut(usize) -> usize) -> Self {
         let mut form = self.clone();
         for operand in &mut form.operands {
@@ -155,9 +155,11 @@ impl Form {
                 .iter_mut()
                 .for_each(|size| *size = resize(*size));
         }
-        for operand in form.operands.iter_mut().filter(|it| it.is_index()) {
-            if let Fill::Between(_, size) = &mut operand.fill {
-                *size = resize(*size as usize) as f64;
+        for operand in &mut form.operands {
+            match (operand.is_index(), &mut operand.fill) {
+                (true, Fill::Between(_, size)) => *size = resize(*size as usize) as f64,
+                (_, Fill::Ascending(size) | Fill::Dominant(size, _)) => *size = resize(*size),
+                _ => {}
             }
         }
         for key in ["shape", "n", "groups"] {

@@ -103,7 +103,7 @@ fn grown(family: &str, op: &str, dtype: DType, form: &Form) -> Vec<Form> {
     };
     let shape = |operand: usize| &form.operands[operand].shape[..];
     match (family, op) {
-        ("movement", _) => {}
+        ("movement" | "extended", _) => {}
         ("elementwise", _) if form.label.ends_with("wide") => add(&"long", &|form| {
             form.operands
                 .iter_mut()

@@ -5,9 +5,9 @@ use tensorjack::DType::{self, BF16, F32, U8, U32};
 
 use super::Scope::Only;
 use super::constants::ALL;
-use super::entry::{Entry, entry};
+use super::entry::{Entry, entry, has};
 use super::grown::grown_first;
-use super::{Form, families, form, sized, tiled, tiled_by};
+use super::{Form, all_families, form, sized, tiled, tiled_by};
 use crate::case::row_major_strides;
 use crate::suite::values::Fill;
 
@@ -27,11 +27,8 @@ const STRIDED: &str = "contiguous cast add sum softmax matmul attention";
 
 /// Ops whose first form does not treat its first dim as a batch. `unbatched` has forms for them.
 const UNBATCHED: &str = "reshape permute transpose expand flip repeat pad embedding cross_entropy \
-    cross_entropy_backward packed_matmul packed_embedding";
-
-fn has(list: &str, op: &str) -> bool {
-    list.split_whitespace().any(|listed| listed == op)
-}
+    cross_entropy_backward packed_matmul packed_embedding batch_norm_training batch_norm_training_backward \
+    conv2d_weight_backward lstm lstm_backward";
 
 /// Whether an elementwise op stands for the rest.
 pub fn is_typical(op: &str) -> bool {
@@ -40,7 +37,7 @@ pub fn is_typical(op: &str) -> bool {
 
 pub fn entries() -> Vec<Entry> {
     let mut entries = Vec::new();
-    for (family, of_family) in families() {
+    for (family, of_family) in all_families() {
         for Entry { op, dtypes, forms } in of_family {
             let mut widths = vec![(16, dtypes[0]), (24, dtypes[0])];
             if has(BOUND, op) {
@@ -92,7 +89,11 @@ pub fn entries() -> Vec<Entry> {
 /// `form` with a batch so large that its largest tensor has `elements`.
 fn batched(op: &str, form: &Form, dtype: DType, elements: usize) -> Option<Form> {
     let first = form.operands.first().filter(|_| !has(UNBATCHED, op))?;
-    let outputs = form.dry_run(op, dtype).ok()?.outputs;
+    // A factorization reads values, so it has no dry run. Its result is no larger than its matrices.
+    let outputs = match op {
+        "cholesky" | "solve" => vec![first.shape.clone()],
+        _ => form.dry_run(op, dtype).ok()?.outputs,
+    };
     let largest = outputs.iter().map(|shape| shape.iter().product()).max()?;
     let (period, rank) = (first.shape[0], first.shape.len());
     let batch = (elements * period).div_ceil(first.shape.iter().product::<usize>().max(largest));
@@ -187,6 +188,20 @@ fn unbatched(op: &str, first: &Form, elements: usize) -> Vec<Form> {
                 let mut form = first.variant(first.scope, "result");
                 form.operands[place].shape[0] = m;
                 form
+            })]
+        }
+        // These mix along their first dim, and treat the positions along their second alike and apart.
+        "batch_norm_training"
+        | "batch_norm_training_backward"
+        | "conv2d_weight_backward"
+        | "lstm"
+        | "lstm_backward" => {
+            let shape = &first.operands[0].shape;
+            let period = shape[1];
+            let count = elements.div_ceil(shape.iter().product::<usize>() / period);
+            vec![tiled_by([count], [period], |[count]| {
+                let form = first.variant(first.scope, "second-dim");
+                form.resized(|size| if size == period { count } else { size })
             })]
         }
         _ => Vec::new(),

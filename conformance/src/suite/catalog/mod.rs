@@ -20,7 +20,7 @@ mod vision;
 
 pub(crate) use self::constants::ALL;
 pub(crate) use self::constants::FLOATS;
-pub(crate) use self::entry::Entry;
+pub(crate) use self::entry::{Entry, has};
 pub(crate) use self::form::Form;
 use self::form::{Operand, Scope, form, sized, tiled, tiled_by};
 
@@ -36,4 +36,9 @@ pub(crate) fn families() -> [(&'static str, Vec<Entry>); 8] {
         ("vision", vision::entries()),
         ("quantized", quantized::entries()),
     ]
+}
+
+/// The same, and then the further ops that a backend can take itself.
+pub(crate) fn all_families() -> impl Iterator<Item = (&'static str, Vec<Entry>)> {
+    families().into_iter().chain(extended::families())
 }

@@ -12,6 +12,12 @@ use crate::oracle;
 use crate::suite::Layout;
 use crate::suite::values::{Fill, Rng};
 
+/// Points whose pixel coordinates `f32` holds exactly. Of any others, some round across the middle
+/// between two pixels, and then either is rightly the nearest.
+const EXACT_POINTS: &[f64] = &[
+    0.0, -1.0, 0.3125, 1.0, -0.5, 1.1875, -0.8125, 0.75, -1.5625, 0.0625, 0.9375,
+];
+
 /// Calls, each with words on how it differs from another.
 pub type Variants = Vec<(String, Form)>;
 
@@ -220,20 +226,27 @@ impl Form {
         let is_tame = |fill| match fill {
             Fill::Between(..) | Fill::Blocks(_) => true,
             // Whether a product overflows before it meets a zero depends on its order.
-            Fill::Ordinary | Fill::Ties => op != "prod",
+            Fill::Ordinary | Fill::Ties => !op.ends_with("prod") && !self.is_set("reduce", "prod"),
             _ => is_elementwise,
         };
         !self.refused && self.operands.iter().all(|operand| is_tame(operand.fill))
     }
 
+    pub fn is_set(&self, attribute: &str, value: &str) -> bool {
+        self.attributes.get(attribute).is_some_and(|it| it == value)
+    }
+
     /// This call at other sizes, and at times with other attributes. It may not be valid.
-    pub fn varied(&self, others: &[Self], rng: &mut Rng) -> Self {
+    pub fn varied(&self, op: &str, others: &[Self], rng: &mut Rng) -> Self {
         let mut form = self.clone();
         for _ in 0..rng.below(3) {
             let neighbours = form.neighbours(others);
             if !neighbours.is_empty() {
                 form = neighbours[rng.below(neighbours.len())].2.clone();
             }
+        }
+        if op == "grid_sample" && form.is_set("mode", "nearest") {
+            form = form.fill(1, Fill::Cycle(EXACT_POINTS));
         }
         // One factor for all keeps the ratios that heads, groups and blocks need.
         let factor = (rng.below(3) == 0).then(|| 2 + rng.size(64));

@@ -43,7 +43,7 @@ pub(super) fn needs_threads() -> Result<(), Breach> {
 
 /// The first case of each op, with values that `seed` decides.
 pub(super) fn every_op(seed: &str) -> Vec<Script> {
-    let entries = catalog::families().into_iter().flat_map(|family| family.1);
+    let entries = catalog::all_families().flat_map(|family| family.1);
     let case = |catalog::Entry { op, dtypes, forms }| {
         forms[0].case(&format!("{op} ({seed})"), op, dtypes[0], Layout::Contiguous)
     };

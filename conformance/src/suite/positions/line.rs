@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use tensorjack::{DType, Device, HostBytes, Result, Tensor};
 
+use crate::Tolerance;
 use crate::array::Array;
 use crate::case::run::read;
 use crate::host;
@@ -54,6 +55,11 @@ impl Line {
         self.sum_of(|value| value * value)
     }
 
+    pub fn variance(&self) -> f64 {
+        let length = self.length as f64;
+        self.squares() / length - (self.total() / length).powi(2)
+    }
+
     pub fn exponentials(&self) -> f64 {
         self.length as f64 + self.sum_of(f64::exp_m1)
     }
@@ -99,9 +105,20 @@ impl Line {
         )
     }
 
-    /// Checks that `y` is the position of the only mark.
-    pub fn is_place(&self, y: &Tensor) -> Result<(), Breach> {
-        is(y, self.marks[0] as f64)
+    /// Checks that `y` has the positions of the marks.
+    pub fn is_places(&self, y: &Tensor) -> Result<(), Breach> {
+        let (found, count) = (y.numel(), self.marks.len());
+        if found != count {
+            let message = format!("the result has {found} positions, expected {count}");
+            return Err(Breach::Broken(message));
+        }
+        self.samples(y, |i| self.marks[i] as f64)
+    }
+
+    /// Checks that `y` is the line less its mean, over its standard deviation.
+    pub fn is_normalized(&self, y: &Tensor) -> Result<(), Breach> {
+        let (mean, root) = (self.total() / self.length as f64, self.variance().sqrt());
+        self.near_samples(y, |i| (self.at(i) - mean) / root)
     }
 
     /// Checks that `y` has the values of the marks.
@@ -140,7 +157,7 @@ impl Line {
     }
 
     pub fn samples(&self, y: &Tensor, expected: impl Fn(usize) -> f64) -> Result<(), Breach> {
-        self.windows(y, expected, 0.0)
+        self.windows(y, expected, Tolerance::default())
     }
 
     pub fn near_samples(&self, y: &Tensor, expected: impl Fn(usize) -> f64) -> Result<(), Breach> {
@@ -148,20 +165,21 @@ impl Line {
     }
 
     /// The bounds of these ops come to a few times that of a sum along the line.
-    fn tolerance(&self) -> f64 {
-        4.0 * (8.0 + (self.length as f64).sqrt()) * f64::from(f32::EPSILON)
+    fn tolerance(&self) -> Tolerance {
+        let rtol = 4.0 * (8.0 + (self.length as f64).sqrt()) * f64::from(f32::EPSILON);
+        Tolerance::new(rtol, 0.0)
     }
 
     /// Looks at both ends, at the marks, where a narrow position would put them, and in between.
-    fn windows(
+    pub fn windows(
         &self,
         y: &Tensor,
         expected: impl Fn(usize) -> f64,
-        rtol: f64,
+        tolerance: Tolerance,
     ) -> Result<(), Breach> {
         let (length, y) = (y.numel(), y.reshape([y.numel()])?);
         if length <= WHOLE {
-            return check(&y, 0, expected, rtol);
+            return check(&y, 0, expected, tolerance);
         }
         let wrapped = |&mark: &usize| [15, 16, 24, 31].map(|bits| mark % (1 << bits));
         let centres = (self.marks.iter().flat_map(wrapped))
@@ -170,12 +188,12 @@ impl Line {
         let start = |centre: usize| centre.saturating_sub(WINDOW / 2).min(length - WINDOW);
         let starts: BTreeSet<_> = centres.map(start).collect();
         (starts.into_iter())
-            .try_for_each(|start| check(&y.narrow(0, start, WINDOW)?, start, &expected, rtol))
+            .try_for_each(|start| check(&y.narrow(0, start, WINDOW)?, start, &expected, tolerance))
     }
 }
 
 pub(super) fn is(y: &Tensor, expected: f64) -> Result<(), Breach> {
-    check(y, 0, |_| expected, 0.0)
+    check(y, 0, |_| expected, Tolerance::default())
 }
 
 pub(super) fn is_near(y: &Tensor, expected: f64, line: &Line) -> Result<(), Breach> {
@@ -187,12 +205,11 @@ fn check(
     part: &Tensor,
     start: usize,
     expected: impl Fn(usize) -> f64,
-    rtol: f64,
+    tolerance: Tolerance,
 ) -> Result<(), Breach> {
     for (i, value) in (start..).zip(read(part)?.iter()) {
         let expected = expected(i);
-        let is_right = (value.float() - expected).abs() <= rtol * expected.abs();
-        if !is_right {
+        if tolerance.share(Number::Float(value.float()), Number::Float(expected), 0.0) > 1.0 {
             let message = format!("the result: element {i} is {value}, expected {expected}");
             return Err(Breach::Broken(message));
         }

@@ -3,18 +3,20 @@
 //! An input is zero but for a few marks, so each result is known without the oracle. A long result
 //! is checked by samples, and by a checksum where it is sparse.
 
+mod axes;
+mod decided;
 mod line;
+mod marked;
 
-use tensorjack::DType::{self, F32, U8, U32};
-use tensorjack::{AttentionOptions, Device, Tensor};
+use std::sync::Arc;
 
-use self::line::{Line, is, is_near};
+use tensorjack::DType::{self, F32, U8};
+use tensorjack::Device;
+
+use self::line::Line;
 use super::Layout;
 use super::contracts::Breach;
 use super::plan::{Kind, Plan};
-use crate::host;
-use crate::number::Number;
-use crate::oracle::random_word;
 
 /// At 26 bits an `f32` lies past 256 MiB, where a binding may end. At 30, its address in bytes
 /// passes 31 and 32 bits.
@@ -37,268 +39,33 @@ enum Takes {
     Countable,
     /// `f32`. The op counts in it or in `u32`.
     Words,
+    /// `f32`, along an axis of an image. Past 24 bits, images are many and not long.
+    Axis,
+    /// The same, for an op that takes an axis of at most 2²⁴.
+    ShortAxis,
 }
 
 type Check = fn(&Line, &Device) -> Result<(), Breach>;
 
-/// Ops in which one value decides the result. Each is tried with it first, last and in between.
-const DECIDED: &[(&str, Takes, Check)] = &[
-    ("argmax", Takes::Countable, |line, device| {
-        line.is_place(&line.marked(device)?.argmax(0, false)?)
-    }),
-    ("argmin", Takes::Words, |line, device| {
-        line.is_place(&line.scaled(-1.0, device)?.argmin(0, false)?)
-    }),
-    ("amax", Takes::Any, |line, device| {
-        is(&line.marked(device)?.amax([0], false)?, 1.0)
-    }),
-    ("amin", Takes::Words, |line, device| {
-        is(&line.scaled(-1.0, device)?.amin([0], false)?, -1.0)
-    }),
-    ("any", Takes::Any, |line, device| {
-        is(&line.marked(device)?.any([0], false)?, 1.0)
-    }),
-    ("all", Takes::Any, |line, device| {
-        is(&line.marked(device)?.eq(0)?.all([0], false)?, 0.0)
-    }),
-    ("logsumexp", Takes::Words, |line, device| {
-        is_near(
-            &line.scaled(PEAK, device)?.logsumexp([0], false)?,
-            PEAK,
-            line,
-        )
-    }),
-    ("cross_entropy", Takes::Words, |line, device| {
-        let logits = line.scaled(-PEAK, device)?.unsqueeze(0)?;
-        let loss = logits.cross_entropy(&line.index(device)?, None)?;
-        is_near(&loss, PEAK + (line.length as f64 - 1.0).ln(), line)
-    }),
-    ("attention", Takes::Words, |line, device| {
-        let keys = line.marked(device)?.reshape([1, 1, line.length, 1])?;
-        let query = Tensor::full([1, 1, 1, 1], PEAK, F32, device)?;
-        is_near(
-            &query.attention(&keys, &keys, AttentionOptions::new())?,
-            1.0,
-            line,
-        )
-    }),
-];
-
-/// A logit beside which billions of zeros weigh nothing.
-const PEAK: f64 = 64.0;
-
-/// Ops that are given all the marks at once.
-const MARKED: &[(&str, Takes, Check)] = &[
-    ("sum", Takes::Any, |line, device| {
-        is(&line.marked(device)?.sum_all()?, line.total())?;
-        match line.dtype {
-            F32 => is(&line.ones(U32, device)?.sum_all()?, line.length as f64),
-            _ => Ok(()),
-        }
-    }),
-    ("mean", Takes::Words, |line, device| {
-        is_near(&line.ones(F32, device)?.mean_all()?, 1.0, line)
-    }),
-    ("prod", Takes::Any, |line, device| {
-        let product: f64 = (1..=line.marks.len())
-            .map(|mark| mark as f64 + 1.0)
-            .product();
-        let wrapped = Number::Int(product as i64).cast(line.dtype).float();
-        is(&line.marked(device)?.add(1)?.prod([0], false)?, wrapped)
-    }),
-    ("var", Takes::Words, |line, device| {
-        let (n, mean) = (line.length as f64, line.total() / line.length as f64);
-        is_near(
-            &line.marked(device)?.var([0], false, 0)?,
-            line.squares() / n - mean * mean,
-            line,
-        )
-    }),
-    ("cumsum", Takes::Any, |line, device| {
-        let seen = |i| line.marks.partition_point(|&mark| mark <= i);
-        line.samples(&line.marked(device)?.cumsum(0)?, |i| {
-            (seen(i) * (seen(i) + 1) / 2) as f64
-        })?;
-        match line.dtype {
-            F32 => line.samples(&line.ones(U32, device)?.cumsum(0)?, |i| i as f64 + 1.0),
-            _ => Ok(()),
-        }
-    }),
-    ("sort", Takes::Countable, |line, device| {
-        let (values, positions) = line.marked(device)?.sort(0, true)?;
-        line.is_descending(&values, &positions)
-    }),
-    ("topk", Takes::Countable, |line, device| {
-        let (values, positions) = line.marked(device)?.topk(9, 0, true)?;
-        line.is_descending(&values, &positions)
-    }),
-    ("softmax", Takes::Words, |line, device| {
-        line.near_samples(&line.marked(device)?.softmax(0)?, |i| {
-            line.at(i).exp() / line.exponentials()
-        })
-    }),
-    ("log_softmax", Takes::Words, |line, device| {
-        line.near_samples(&line.marked(device)?.log_softmax(0)?, |i| {
-            line.at(i) - line.exponentials().ln()
-        })
-    }),
-    ("rms_norm", Takes::Words, |line, device| {
-        let root = (line.squares() / line.length as f64).sqrt();
-        line.near_samples(&line.marked(device)?.rms_norm(None, 0.0)?, |i| {
-            line.at(i) / root
-        })
-    }),
-    ("layer_norm", Takes::Words, |line, device| {
-        let mean = line.total() / line.length as f64;
-        let root = (line.squares() / line.length as f64 - mean * mean).sqrt();
-        line.near_samples(&line.marked(device)?.layer_norm(None, None, 0.0)?, |i| {
-            (line.at(i) - mean) / root
-        })
-    }),
-    ("matmul", Takes::Any, |line, device| {
-        let x = line.marked(device)?;
-        is(&x.matmul(&x)?, line.squares())
-    }),
-    ("linear", Takes::Any, |line, device| {
-        let x = line.marked(device)?;
-        is(&x.linear(&x.unsqueeze(0)?, None)?, line.squares())
-    }),
-    ("gather", Takes::Any, |line, device| {
-        line.is_marks(&line.marked(device)?.gather(0, &line.index(device)?)?)
-    }),
-    ("index_select", Takes::Any, |line, device| {
-        line.is_marks(&line.marked(device)?.index_select(0, &line.index(device)?)?)
-    }),
-    ("embedding", Takes::Any, |line, device| {
-        let table = line.marked(device)?.unsqueeze(1)?;
-        line.is_marks(&Tensor::embedding(
-            &table,
-            &line.index(device)?,
-            line.dtype,
-        )?)
-    }),
-    ("scatter", Takes::Any, |line, device| {
-        line.writes(Tensor::scatter, device)
-    }),
-    ("scatter_add", Takes::Any, |line, device| {
-        line.writes(Tensor::scatter_add, device)
-    }),
-    ("index_add", Takes::Any, |line, device| {
-        line.writes(Tensor::index_add, device)
-    }),
-    ("slice_scatter", Takes::Any, |line, device| {
-        let (mut x, values) = (
-            Tensor::zeros([line.length], line.dtype, device)?,
-            line.values(device)?,
-        );
-        for (i, &mark) in line.marks.iter().enumerate() {
-            x.slice_assign(&values.narrow(0, i, 1)?, 0, mark)?;
-        }
-        line.sparse(&x, |i| line.at(i))?;
-        // The rows of a slice lie half the line apart.
-        let half = line.length / 2;
-        let mut rows = Tensor::zeros([2, half], line.dtype, device)?;
-        rows.slice_assign(&Tensor::ones([2, 128], line.dtype, device)?, 1, half - 128)?;
-        line.samples(&rows, |i| f64::from(i % half >= half - 128))?;
-        is(&rows.narrow(1, half - 128, 128)?.amin([0, 1], false)?, 1.0)
-    }),
-    ("narrow", Takes::Any, |line, device| {
-        line.samples(&line.marked(device)?, |i| line.at(i))
-    }),
-    ("slice", Takes::Any, |line, device| {
-        let ends = line.marked(device)?.slice(0, .., line.length - 1)?;
-        line.samples(&ends.add(&ends)?, |i| 2.0 * line.at(i * (line.length - 1)))
-    }),
-    ("cat", Takes::Any, |line, device| {
-        let (x, values) = (line.marked(device)?, line.values(device)?);
-        let joined = Tensor::cat(&[x, values], 0)?;
-        line.sparse(&joined.narrow(0, 0, line.length)?, |i| line.at(i))?;
-        line.is_marks(&joined.narrow(0, line.length, line.marks.len())?)
-    }),
-    ("pad", Takes::Any, |line, device| {
-        let before = line.length - line.marks.len();
-        let padded = line.values(device)?.pad([[before, 0]], 0)?;
-        line.sparse(&padded, |i| (i + 1).saturating_sub(before) as f64)
-    }),
-    ("flip", Takes::Countable, |line, device| {
-        let flipped = line.marked(device)?.flip([0])?;
-        let mirrored = Line {
-            marks: line
-                .marks
-                .iter()
-                .rev()
-                .map(|mark| line.length - 1 - mark)
-                .collect(),
-            ..*line
-        };
-        mirrored.sparse(&flipped, |i| line.at(line.length - 1 - i))
-    }),
-    ("tril", Takes::Countable, |line, device| {
-        let last = line.marks[line.marks.len() - 2];
-        let kept = line
-            .ones(line.dtype, device)?
-            .unsqueeze(0)?
-            .tril(last as i64)?;
-        line.samples(&kept, |i| f64::from(i <= last))
-    }),
-    ("triu", Takes::Countable, |line, device| {
-        let first = line.marks[line.marks.len() - 2];
-        let kept = line
-            .ones(line.dtype, device)?
-            .unsqueeze(0)?
-            .triu(first as i64)?;
-        line.samples(&kept, |i| f64::from(i >= first))
-    }),
-    ("full", Takes::Any, |line, device| {
-        line.samples(&Tensor::full([line.length], 7, line.dtype, device)?, |_| {
-            7.0
-        })
-    }),
-    ("arange", Takes::Words, |line, device| {
-        line.samples(&Tensor::arange(0, line.length, 1, U32, device)?, |i| {
-            i as f64
-        })
-    }),
-    ("eye", Takes::Any, |line, device| {
-        let side = line.length.isqrt();
-        line.samples(&Tensor::eye(side, line.dtype, device)?, |i| {
-            f64::from(i % (side + 1) == 0)
-        })
-    }),
-    ("rand", Takes::Words, |line, device| {
-        let uniform = |i| f64::from(random_word(7, i) >> 8) / 16_777_216.0;
-        line.samples(&Tensor::rand([line.length], 7, F32, device)?, uniform)
-    }),
-    ("to_device", Takes::Any, |line, device| {
-        let x = line.marked(device)?;
-        host::check_room(x.spec().byte_len())?;
-        let (bytes, size) = (x.to_bytes()?, line.dtype.size());
-        let found = line
-            .marks
-            .iter()
-            .flat_map(|mark| &bytes[mark * size..][..size]);
-        line.is_marks(&Tensor::from_bytes(
-            Vec::from_iter(found.copied()),
-            [line.marks.len()],
-            line.dtype,
-            device,
-        )?)
-    }),
-];
-
 pub(super) fn plans() -> Vec<Plan> {
     let mut plans = Vec::new();
-    let checks = DECIDED.iter().map(|check| (check, true));
-    for (&(op, takes, check), decided) in checks.chain(MARKED.iter().map(|check| (check, false))) {
+    let decided = decided::CHECKS.iter().map(|check| (check, true));
+    let others = marked::CHECKS.iter().chain(axes::CHECKS);
+    for (&(op, takes, check), decided) in decided.chain(others.map(|check| (check, false))) {
         let most_bits = match op {
             // Few backends sort millions quickly.
             "sort" | "topk" => 16,
+            // Nor are these quick where they are decomposed.
+            "cumprod" | "scatter_reduce" | "nonzero" | "masked_select" => 16,
+            _ if matches!(takes, Takes::Axis | Takes::ShortAxis) => 16,
             "gather" | "scatter" | "slice_scatter" | "narrow" | "sum" | "full" => 26,
             _ => 24,
         };
         for (bits, dtype) in WIDTHS {
             let most = match takes {
                 Takes::Words if dtype != F32 => continue,
+                Takes::Axis | Takes::ShortAxis if bits > 24 => continue,
+                Takes::ShortAxis => 1 << 24,
                 Takes::Any => u64::MAX,
                 _ => u32::MAX.into(),
             };
@@ -319,7 +86,7 @@ pub(super) fn plans() -> Vec<Plan> {
                 false => vec![("", line)],
             };
             plans.extend(lines.into_iter().map(|(place, line)| {
-                let kind = Kind::Program(Box::new(move |device| check(&line, device)));
+                let kind = Kind::Program(Arc::new(move |device| check(&line, device)));
                 let detail = format!("position-of-{bits}-bits{place}");
                 Plan {
                     thorough: bits > most_bits,
