@@ -69,7 +69,8 @@ fn draw(entries: &[(bool, Entry)], detail: &str) -> Option<Drawn> {
     let suitable: Vec<_> = forms.iter().filter(suits).collect();
     let base = *suitable.get(rng.below(suitable.len().max(1)))?;
     let mut varied = (0..ATTEMPTS).map(|_| base.varied(op, forms, rng));
-    let form = varied.find(|form| form.with_largest_indices().is_valid(op, dtype))?;
+    let form = varied
+        .find(|form| !form.may_overflow(op) && form.with_largest_indices().is_valid(op, dtype))?;
     let layout = match form.has_operands() && rng.below(2) == 0 {
         true => rng.pick(&Layout::VIEWS),
         false => Layout::Contiguous,
@@ -141,6 +142,13 @@ mod tests {
                 _ => {}
             }
         }
+    }
+
+    #[test]
+    fn no_change_of_attribute_makes_a_product_that_may_overflow() {
+        let drawn = drawn("scatter_reduce", 200);
+        assert!(drawn.len() > 100);
+        assert!(drawn.iter().all(|(op, .., form)| !form.may_overflow(op)));
     }
 
     #[test]

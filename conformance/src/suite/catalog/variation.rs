@@ -224,12 +224,18 @@ impl Form {
     /// Whether the call's result is well defined at any size, and with any attributes.
     pub fn can_vary(&self, op: &str, is_elementwise: bool) -> bool {
         let is_tame = |fill| match fill {
-            Fill::Between(..) | Fill::Blocks(_) => true,
-            // Whether a product overflows before it meets a zero depends on its order.
-            Fill::Ordinary | Fill::Ties => !op.ends_with("prod") && !self.is_set("reduce", "prod"),
+            Fill::Between(..) | Fill::Blocks(_) | Fill::Ordinary | Fill::Ties => true,
             _ => is_elementwise,
         };
-        !self.refused && self.operands.iter().all(|operand| is_tame(operand.fill))
+        let are_tame = self.operands.iter().all(|operand| is_tame(operand.fill));
+        are_tame && !self.refused && !self.may_overflow(op)
+    }
+
+    /// Whether it is a product that a larger size may overflow, in one order of its factors only.
+    pub fn may_overflow(&self, op: &str) -> bool {
+        let multiplies = op.ends_with("prod") || self.is_set("reduce", "prod");
+        let mut factors = self.operands.iter().filter(|operand| !operand.is_index());
+        multiplies && factors.any(|operand| matches!(operand.fill, Fill::Ordinary | Fill::Ties))
     }
 
     pub fn is_set(&self, attribute: &str, value: &str) -> bool {
