@@ -163,8 +163,9 @@ pub(super) fn tensors_pass_between_threads(device: &Device) -> Result<(), Breach
 /// Long operands need scratch memory, which other threads must not be given while it is in use.
 pub(super) fn scratch_is_not_shared(device: &Device) -> Result<(), Breach> {
     const LENGTH: usize = 8209;
-    /// It decides only how many are launched, and no verdict.
-    const TIME: Duration = Duration::from_millis(60);
+    /// These decide only how many are launched, and no verdict. A busy host fits few in the least time.
+    const TIMES: [Duration; 2] = [Duration::from_millis(60), Duration::from_secs(1)];
+    const LAUNCHES: usize = 16;
     needs_threads()?;
     let (ones, is_over) = (vector(LENGTH, |_| 1, device)?, AtomicBool::new(false));
     let allocate = |value: usize| {
@@ -180,7 +181,8 @@ pub(super) fn scratch_is_not_shared(device: &Device) -> Result<(), Breach> {
     let launch = || {
         for (op, work) in KERNELS {
             let start = Instant::now();
-            while start.elapsed() < TIME {
+            let has_time = |&done: &usize| start.elapsed() < TIMES[usize::from(done < LAUNCHES)];
+            for _ in (0..).take_while(has_time) {
                 expect(&format!("{op} beside other threads"), &work(&ones)?, |_| 1)?;
             }
         }
