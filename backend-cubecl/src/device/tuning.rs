@@ -16,6 +16,8 @@ use crate::ir::record;
 const SAMPLE: Duration = Duration::from_millis(2);
 /// One sample that takes this long is steady enough.
 const LONG_SAMPLE: Duration = Duration::from_millis(50);
+/// The fewest terms of each sum that are timed. With fewer, storing the results would decide.
+const LEAST_DEPTH: usize = 128;
 /// How much faster than a likelier kernel one must be, so that noise seldom decides.
 const MARGIN: f64 = 1.05;
 /// The bytes that are compared at each end of the results.
@@ -32,17 +34,25 @@ fn name(kernel: &impl Kernel) -> String {
     kernel.variant().unwrap_or_default()
 }
 
+/// How many of `depth` terms fit in a long sample, if the least took `time`. A slow device would
+/// otherwise spend minutes on timing a large product.
+fn timed_depth(depth: usize, time: Duration) -> usize {
+    let times = (LONG_SAMPLE.div_duration_f64(time) as usize).max(1);
+    depth.min(times.saturating_mul(LEAST_DEPTH))
+}
+
 impl Gpu {
     /// The position of the fastest of `kernels`, which has the likeliest first. `launch` runs one on
-    /// the operands at hand, into an array of `results`.
+    /// the operands at hand, over up to `depth` terms of each sum, into an array of `results`.
     ///
     /// They are timed once for each `bucket`. One that fails, or that differs from the first, is dropped.
     pub(crate) fn fastest<K: Kernel>(
         &self,
         kernels: &[K],
         bucket: [usize; 4],
+        depth: usize,
         results: (usize, DType),
-        launch: impl Fn(&Gpu, usize, &Array) -> Result<()>,
+        launch: impl Fn(&Gpu, usize, usize, &Array) -> Result<()>,
     ) -> usize {
         if kernels.len() == 1 || !CAN_BLOCK {
             return 0;
@@ -56,7 +66,7 @@ impl Gpu {
             .as_ref()
             .and_then(|file| std::fs::read_to_string(file).ok());
         let saved = saved.and_then(|saved| kernels.iter().position(|it| name(it) == saved));
-        let choice = saved.map_or_else(|| self.race(kernels, results, launch, file), Ok);
+        let choice = saved.map_or_else(|| self.race(kernels, depth, results, launch, file), Ok);
         // The op itself may still fit in memory, or else meets the same error. A later run tries again.
         let choice = choice.unwrap_or_else(|error| {
             tracing::debug!("could not time {}: {error}", K::NAME);
@@ -80,28 +90,34 @@ impl Gpu {
     fn race<K: Kernel>(
         &self,
         kernels: &[K],
+        depth: usize,
         (count, dtype): (usize, DType),
-        launch: impl Fn(&Gpu, usize, &Array) -> Result<()>,
+        launch: impl Fn(&Gpu, usize, usize, &Array) -> Result<()>,
         mut file: Option<PathBuf>,
     ) -> Result<usize> {
         let gpu = self.uncounted();
         // The scratch counts as in use, so that it keeps to the memory limit.
         let scratch = self.empty(&[count], dtype)?;
-        let run = |index| {
+        let run = |index, depth| {
             // Or a kernel that writes nothing would pass on the results of the one before.
             crate::fusion::clear(&gpu, &scratch)?;
-            launch(&gpu, index, &scratch)?;
+            launch(&gpu, index, depth, &scratch)?;
             Ok((
                 gpu.ends(&scratch)?,
-                gpu.time(|| launch(&gpu, index, &scratch))?,
+                gpu.time(|| launch(&gpu, index, depth, &scratch))?,
             ))
         };
-        let (expected, mut least) = run(0)?;
+        let shallow = run(0, depth.min(LEAST_DEPTH))?;
+        let depth = timed_depth(depth, shallow.1);
+        let (expected, mut least) = match depth > LEAST_DEPTH {
+            true => run(0, depth)?,
+            false => shallow,
+        };
         let mut choice = 0;
         for (index, kernel) in kernels.iter().enumerate().skip(1) {
-            let fault = match run(index) {
+            let fault = match run(index, depth) {
                 Ok((ends, time)) if ends == expected => {
-                    tracing::debug!(variant = name(kernel), ?time, against = ?least, "timed");
+                    tracing::debug!(variant = name(kernel), depth, ?time, against = ?least, "timed");
                     if time.mul_f64(MARGIN) < least {
                         (choice, least) = (index, time);
                     }
@@ -149,5 +165,20 @@ impl Gpu {
         }
         let launches = (SAMPLE.div_duration_f64(once).ceil() as u32).clamp(1, 100);
         Ok(sample(launches)?.min(sample(launches)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::timed_depth;
+
+    #[test]
+    fn only_a_slow_product_is_timed_over_a_part_of_its_terms() {
+        let depth = |whole, micros| timed_depth(whole, Duration::from_micros(micros));
+        assert_eq!([0, 20, 400].map(|it| depth(14_336, it)), [14_336; 3]);
+        assert_eq!(depth(14_336, 9_000), 640);
+        assert_eq!([depth(14_336, 2_000_000), depth(96, 2_000_000)], [128, 96]);
     }
 }

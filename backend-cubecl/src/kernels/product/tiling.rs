@@ -75,7 +75,7 @@ pub(super) fn launch<T: Tiling>(
         };
         tiling.kernel(factors.kind(), results)
     };
-    let run = |gpu: &Gpu, tiling: T, dtype: DType, epilogue: &Fused| {
+    let run = |gpu: &Gpu, tiling: T, depth: usize, dtype: DType, epilogue: &Fused| {
         let mut arguments = Arguments::for_groups(splits * sides.tiles(tiling.sides()));
         arguments.sizes([sides.batch, depth]);
         factors.add_to(&mut arguments);
@@ -91,11 +91,14 @@ pub(super) fn launch<T: Tiling>(
             chosen = gpu.fastest(
                 &kernels,
                 bucket,
+                depth,
                 (epilogue.count, dtype),
-                |gpu, index, scratch| run(gpu, tilings[index], dtype, &Fused::storing(scratch)),
+                |gpu, index, depth, scratch| {
+                    run(gpu, tilings[index], depth, dtype, &Fused::storing(scratch))
+                },
             );
         }
-        run(gpu, tilings[chosen], dtype, epilogue)
+        run(gpu, tilings[chosen], depth, dtype, epilogue)
     })
 }
 
