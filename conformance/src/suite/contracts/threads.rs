@@ -163,9 +163,10 @@ pub(super) fn tensors_pass_between_threads(device: &Device) -> Result<(), Breach
 /// Long operands need scratch memory, which other threads must not be given while it is in use.
 pub(super) fn scratch_is_not_shared(device: &Device) -> Result<(), Breach> {
     const LENGTH: usize = 8209;
-    /// These decide only how many are launched, and no verdict. A busy host fits few in the least time.
-    const TIMES: [Duration; 2] = [Duration::from_millis(60), Duration::from_secs(1)];
-    const LAUNCHES: usize = 16;
+    // These decide only how many are launched, and no verdict. A busy host fits few in the least time.
+    const LEAST_TIME: Duration = Duration::from_millis(60);
+    const LEAST_LAUNCHES: usize = 16;
+    const MOST_TIME: Duration = Duration::from_secs(1);
     needs_threads()?;
     let (ones, is_over) = (vector(LENGTH, |_| 1, device)?, AtomicBool::new(false));
     let allocate = |value: usize| {
@@ -181,7 +182,10 @@ pub(super) fn scratch_is_not_shared(device: &Device) -> Result<(), Breach> {
     let launch = || {
         for (op, work) in KERNELS {
             let start = Instant::now();
-            let has_time = |&done: &usize| start.elapsed() < TIMES[usize::from(done < LAUNCHES)];
+            let has_time = |&done: &usize| {
+                let spent = start.elapsed();
+                spent < LEAST_TIME || (done < LEAST_LAUNCHES && spent < MOST_TIME)
+            };
             for _ in (0..).take_while(has_time) {
                 expect(&format!("{op} beside other threads"), &work(&ones)?, |_| 1)?;
             }
