@@ -5,6 +5,7 @@ usage: check_released.py COMMIT FOLDER    FOLDER is replaced with a scratch work
 """
 
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -13,14 +14,11 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-EXAMPLES = ["minimal-backend", "train-small", "ternary-weights", "custom-kernel"]
+from scratch import EXAMPLES, add_members, copy_repository, git
+
 TESTED = ["autodiff", "backend-cpu", "backend-wgpu", "conformance", "nn"]
 LIBRARIES = ["", "-autodiff", "-conformance", "-cpu", "-cubecl", "-cuda", "-nn", "-wgpu"]
 FENCE = re.compile(r"^ *```([^\n]*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-
-
-def git(*arguments: str) -> bytes:
-    return subprocess.run(["git", *arguments], stdout=subprocess.PIPE, check=True).stdout
 
 
 def samples(file: Path) -> Iterator[str]:
@@ -39,11 +37,7 @@ def samples(file: Path) -> Iterator[str]:
 
 def lay_out(commit: str, folder: Path) -> int:
     """Makes the workspace, and gives the number of doc samples in it."""
-    shutil.rmtree(folder, ignore_errors=True)
-    for name in git("ls-files", "-z", "-co", "--exclude-standard").decode().split("\0"):
-        if Path(name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(name, folder / name)
+    copy_repository(folder)
     old = folder / "released"
     with tarfile.open(fileobj=io.BytesIO(git("archive", commit))) as archive:
         archive.extractall(old)
@@ -63,37 +57,38 @@ def lay_out(commit: str, folder: Path) -> int:
         + "tempfile.workspace = true\nthiserror.workspace = true\n"
     )
 
-    examples = [f"examples/{name}" for name in EXAMPLES]
-    for path in examples + [f"{name}/tests" for name in TESTED]:
+    for path in EXAMPLES + [f"{name}/tests" for name in TESTED]:
         shutil.rmtree(folder / path)
         shutil.copytree(old / path, folder / path)
-    for path in examples:
-        manifest = folder / path / "Cargo.toml"
-        manifest.write_text(manifest.read_text().replace("[workspace]", "").split("[profile")[0])
-    members = "".join(f'"{member}", ' for member in ["samples", *examples])
-    manifest = folder / "Cargo.toml"
-    manifest.write_text(manifest.read_text().replace("members = [", f"members = [{members}"))
+    add_members(folder, ["samples", *EXAMPLES])
     return count
 
 
 def errors(folder: Path) -> str:
     command = ["cargo", "check", "--workspace", "--all-targets", "--all-features", "--quiet"]
-    result = subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, text=True, check=False)
+    # Cargo takes a copy of a crate for the crate itself, unless their wrappers differ.
+    apart = {**os.environ, "RUSTC_WORKSPACE_WRAPPER": "env"}
+    result = subprocess.run(
+        command, cwd=folder, env=apart, stderr=subprocess.PIPE, text=True, check=False
+    )
     return result.stderr if result.returncode else ""
 
 
 def main() -> int:
     commit, folder = sys.argv[1], Path(sys.argv[2])
     count = lay_out(commit, folder)
+    renamed = [it for it in folder.glob("*/src/**/*.rs") if "set_frozen" in it.read_text()]
+    # Or cargo would keep what an earlier run compiled with the planted rename.
+    for source in renamed:
+        source.touch()
     if found := errors(folder):
         print(f"{found}\na program written for {commit} no longer compiles", file=sys.stderr)
         return 1
     print(f"the examples, the tests and {count} doc samples of {commit} compile")
 
     # A check that compiled none of the release's code would pass too.
-    for source in folder.glob("*/src/**/*.rs"):
-        if "set_frozen" in (text := source.read_text()):
-            source.write_text(text.replace("set_frozen", "freeze"))
+    for source in renamed:
+        source.write_text(source.read_text().replace("set_frozen", "freeze"))
     if "no method named `set_frozen`" not in errors(folder):
         print("a planted rename went unnoticed", file=sys.stderr)
         return 1
