@@ -40,8 +40,8 @@ impl fmt::Display for Suites<'_> {
                 )?;
                 match &record.verdict {
                     Verdict::Passed { .. } => {}
-                    Verdict::Unsupported(reason) => {
-                        write!(f, r#"<skipped message="{}"/>"#, Escaped(reason))?
+                    Verdict::Unsupported(lack) => {
+                        write!(f, r#"<skipped message="{}"/>"#, Escaped(&lack.message))?
                     }
                     Verdict::Known { reason, .. } => write!(
                         f,

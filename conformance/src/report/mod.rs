@@ -4,6 +4,7 @@ mod failure;
 mod html;
 mod json;
 mod junit;
+mod lack;
 pub(crate) mod suspects;
 mod table;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use tensorjack::DType;
 use tensorjack::backend::DeviceInfo;
 
 pub use self::failure::Failure;
+use self::lack::Lack;
 use crate::Error;
 use crate::case::invariants::Route;
 use crate::files::write_atomically;
@@ -58,7 +60,7 @@ pub(crate) enum Verdict {
         failure: Box<Failure>,
         reason: String,
     },
-    Unsupported(String),
+    Unsupported(Lack),
 }
 
 impl Verdict {
@@ -148,6 +150,13 @@ impl Report {
 impl Record {
     fn family(&self) -> &str {
         self.name.split('/').next().unwrap_or_default()
+    }
+
+    fn lack(&self) -> Option<&Lack> {
+        match &self.verdict {
+            Verdict::Unsupported(lack) => Some(lack),
+            _ => None,
+        }
     }
 }
 

@@ -47,6 +47,12 @@ impl fmt::Display for Report {
                 _ => writeln!(f)?,
             }
         }
+        for alike in grouped(&self.records, |record| record.lack().map(|lack| lack.kind)) {
+            if let Some(lack) = alike[0].lack() {
+                let (count, name) = (alike.len(), &alike[0].name);
+                writeln!(f, "UNSUPPORTED {count} like {name}: {}", lack.message)?;
+            }
+        }
         let mut known = BTreeMap::<_, Vec<_>>::new();
         for (failure, reason) in self.known_failures() {
             known.entry(reason).or_default().push(failure.name());

@@ -136,8 +136,8 @@ fn check(
 ) -> Result<Checked, Fault> {
     match outputs.and_then(|outputs| attempt(|| compare_all(case, &outputs, answers))) {
         Ok(compared) => compared,
-        Err(stop) if is_excused(case, &stop, probe) => {
-            Ok(Checked::Ended(Verdict::Unsupported(stop.to_string())))
+        Err(ref stop @ Stop::Error(ref error)) if is_excused(case, stop, probe) => {
+            Ok(Checked::Ended(Verdict::Unsupported(error.into())))
         }
         Err(stop) if case.expect_error.is_some() => {
             let judged = judge_stop(case, &stop).transpose();

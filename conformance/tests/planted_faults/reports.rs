@@ -253,6 +253,32 @@ fn a_case_over_the_stated_limit_is_unsupported_above_the_minimum() {
 }
 
 #[test]
+fn unsupported_cases_are_counted_by_what_they_lack() {
+    let device = Faulty {
+        lacks: &[F16, F64],
+        max_buffer_bytes: 64 << 20,
+        ..Faulty::new("", |c| c.right())
+    };
+    let suite = Suite::new().with_filter("elementwise/add/f");
+    let names = suite.names();
+    let report = suite.run(&device.open()).to_string();
+    let lines: Vec<_> = (report.lines())
+        .filter_map(|line| line.strip_prefix("UNSUPPORTED "))
+        .collect();
+    assert_eq!(lines.len(), 3, "{report}");
+    for (part, cause) in [
+        ("/f16/", "f16 is unsupported"),
+        ("/f64/", "f64 is unsupported"),
+        ("/f32/contiguous/giant", "67108864"),
+    ] {
+        let alike: Vec<_> = names.iter().filter(|name| name.contains(part)).collect();
+        let start = format!("{} like {}: ", alike.len(), alike[0]);
+        let is_its = |line: &&str| line.starts_with(&start) && line.contains(cause);
+        assert!(lines.iter().any(is_its), "{start}\n{report}");
+    }
+}
+
+#[test]
 fn a_stored_dtype_must_move_and_need_not_compute() {
     let storing = |op, kernel| {
         Faulty {

@@ -94,7 +94,7 @@ pub(super) fn judge(
         Ok(()) => return Ok(Verdict::passed()),
         Err(Breach::Unsupported(reason)) => return Ok(Verdict::Unsupported(reason.into())),
         Err(Breach::Error(error)) if is_excused(&error) => {
-            return Ok(Verdict::Unsupported(error.to_string()));
+            return Ok(Verdict::Unsupported((&error).into()));
         }
         Err(Breach::Error(error)) => error.to_string(),
         Err(Breach::Broken(message)) => message,
