@@ -14,8 +14,13 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from scratch import EXAMPLES, add_members, copy_repository, git
+from scratch import add_members, copy_repository, git
 
+# The release's, which stay the same when today's grow.
+EXAMPLES = [
+    f"examples/{name}"
+    for name in ["minimal-backend", "train-small", "ternary-weights", "custom-kernel"]
+]
 TESTED = ["autodiff", "backend-cpu", "backend-wgpu", "conformance", "nn"]
 LIBRARIES = ["", "-autodiff", "-conformance", "-cpu", "-cubecl", "-cuda", "-nn", "-wgpu"]
 FENCE = re.compile(r"^ *```([^\n]*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
