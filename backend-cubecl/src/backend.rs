@@ -17,6 +17,7 @@ use crate::device::{Faults, Gpu, Guarded, Hardware, PendingChecks, Variants, Wai
 use crate::fusion::{Node, PendingNodes, View};
 use crate::ir::Cores;
 use crate::state::GpuBackend;
+use crate::upload::upload;
 use crate::{Blas, Peers, composites, loans, primitives};
 
 /// Makes a backend from a client of any CubeCL runtime.
@@ -237,7 +238,7 @@ impl Backend for GpuBackend {
 
     fn upload(&self, bytes: HostBytes, dtype: DType) -> Result<Buffer> {
         Ok(Buffer::new(Node::stored(
-            self.gpu.upload(&bytes, dtype)?.memory,
+            upload(&self.gpu, &bytes, dtype)?.memory,
             PendingChecks::default(),
         )))
     }

@@ -19,6 +19,7 @@ mod numeric;
 mod peers;
 mod primitives;
 mod state;
+mod upload;
 
 pub use backend::{GpuBuilder, unfused};
 pub use blas::{Blas, Gemm, Matrices};

@@ -162,20 +162,35 @@ impl Gpu {
         })
     }
 
-    /// An array of rank 1 that holds `bytes`.
+    /// An array of rank 1 that holds `bytes`, which are few enough to copy on the host.
     pub(crate) fn upload(&self, bytes: &[u8], dtype: DType) -> Result<Array> {
-        let count = bytes.len() / dtype.size();
-        let counted = self.meter.reserve(self.bytes_for(count, dtype)?)?;
-        let mut padded = std::borrow::Cow::Borrowed(bytes);
-        if !bytes.len().is_multiple_of(PADDING) {
-            padded
-                .to_mut()
-                .resize(bytes.len().next_multiple_of(PADDING), 0);
-        }
-        let handle = self.freeing_if_needed(|| self.client.upload(&padded))?;
+        self.exactly(bytes.len() / dtype.size(), dtype, |size| {
+            let mut padded = std::borrow::Cow::Borrowed(bytes);
+            if size > bytes.len() {
+                padded.to_mut().resize(size, 0);
+            }
+            self.client.upload(&padded)
+        })
+    }
+
+    /// An array of rank 1 with any contents, in a buffer that is not rounded up for reuse.
+    pub(crate) fn unpooled(&self, count: usize, dtype: DType) -> Result<Array> {
+        self.exactly(count, dtype, |size| self.client.allocate(size))
+    }
+
+    /// `create` makes a buffer of the size that it is given.
+    fn exactly(
+        &self,
+        count: usize,
+        dtype: DType,
+        create: impl Fn(usize) -> Result<Handle>,
+    ) -> Result<Array> {
+        let bytes = self.bytes_for(count, dtype)?;
+        let counted = self.meter.reserve(bytes)?;
+        let handle = self.freeing_if_needed(|| create(bytes.next_multiple_of(PADDING)))?;
         let memory = Memory {
             handle,
-            bytes: bytes.len(),
+            bytes,
             pool: None,
             lender: None,
             _counted: counted,

@@ -146,7 +146,7 @@ impl Variants {
 
 impl Gpu {
     /// The same device, for work that is ours and not the caller's.
-    pub(super) fn uncounted(&self) -> Gpu {
+    pub(crate) fn uncounted(&self) -> Gpu {
         Gpu {
             meter: Meter::new(),
             is_counted: false,

@@ -65,10 +65,29 @@ fn uploads_that_are_dropped_free_their_memory_on_both_sides() {
 }
 
 #[test]
-fn a_read_in_several_pieces_is_whole() {
+fn a_large_upload_is_not_copied_whole_on_the_host() {
     emulated(&[], || {
-        let values: Vec<u32> = (0..9 << 20).collect();
-        let tensor = Tensor::from_vec(values.clone(), [values.len()], &open().unwrap()).unwrap();
-        assert!(tensor.to_vec::<u32>().unwrap() == values);
+        let device = open().unwrap();
+        let before = peak_bytes();
+        uploaded(256 * MIB, &device).unwrap();
+        // The caller's bytes and the device's make 512.
+        let taken = (peak_bytes() - before) / MIB;
+        assert!(taken < 700, "{taken} MiB");
+    });
+}
+
+#[test]
+fn transfers_in_several_pieces_keep_every_bit() {
+    emulated(&[], || {
+        let device = open().unwrap();
+        // As floats, some of these are NaNs with payloads. The last piece ends within a word.
+        let words = (0..(9 << 20) + 4).map(|i: u32| i.wrapping_mul(0x9e37_79b9));
+        let bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
+        for dtype in [DType::U8, DType::F16, DType::BF16, DType::F32, DType::F64] {
+            let count = bytes.len() / dtype.size() - 1;
+            let sent = &bytes[..count * dtype.size()];
+            let tensor = Tensor::from_bytes(sent.to_vec(), [count], dtype, &device).unwrap();
+            assert!(tensor.to_bytes().unwrap() == sent, "{dtype}");
+        }
     });
 }
